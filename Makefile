@@ -1,0 +1,28 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the tests run on. pyproject.toml states the supported range.
+TORCH ?= torch==2.13.0
+
+EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: serve test lint
+
+serve: $(INSTALLED)
+	$(BIN)/python -m runtime.launch_server --model-path $(MODEL) $(FLAGS)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(FLAGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install '$(TORCH)' --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Topology, process groups, collectives, the ZeroMQ transport and the step agreement."""

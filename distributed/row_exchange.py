@@ -1,0 +1,65 @@
+"""Moves one forward's hidden rows between the layouts that attention and MLPs need.
+
+Attention needs all of its group's rows. An MLP that spans groups needs every group's. Between
+layers a rank holds either its group's rows or, when `scattered`, an equal share of them.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from distributed.agreement import StepShape
+from distributed.collectives import ProcessGroups
+
+
+@dataclass(frozen=True)
+class RowExchange:
+    groups: ProcessGroups
+    shape: StepShape
+    slot: int  # This group's entry in the shape.
+    scattered: bool
+    # [rows, hidden]. It holds gathered rows or a partial sum, until the next norm has read them.
+    workspace: Tensor
+
+    @property
+    def group_rows(self) -> int:
+        return self.shape.padded_rows[self.slot]
+
+    def partial_sum_buffer(self, rows: int) -> Tensor:
+        """Where a layer writes what is then reduced."""
+        return self.workspace[:rows]
+
+    def gather_group(self, held: Tensor) -> Tensor:
+        if not self.scattered:
+            return held
+        return self.groups.attention.all_gather(held, self.workspace[: self.group_rows])
+
+    def reduce_group(self, partial: Tensor) -> Tensor:
+        if self.scattered:
+            return self.groups.attention.reduce_scatter(partial)
+        return self.groups.attention.all_reduce(partial)
+
+    def gather_mlp(self, held: Tensor) -> Tensor:
+        """The rows of every group that takes part, group after group."""
+        if len(self.shape.padded_rows) == 1:
+            return self.gather_group(held)
+        gathered = self.workspace[: sum(self.shape.padded_rows)]
+        if not self.shape.packed:
+            return self.groups.world.all_gather(held, gathered)
+        gathered.zero_()
+        gathered[self._held_slice()] = held
+        return self.groups.world.all_reduce(gathered)
+
+    def reduce_mlp(self, partial: Tensor) -> Tensor:
+        if len(self.shape.padded_rows) == 1:
+            return self.reduce_group(partial)
+        if not self.shape.packed:
+            return self.groups.world.reduce_scatter(partial)
+        return self.groups.world.all_reduce(partial)[self._held_slice()]
+
+    def _held_slice(self) -> slice:
+        """Where this rank's rows lie among the gathered ones."""
+        attention = self.groups.attention
+        count = self.group_rows // attention.size
+        start = sum(self.shape.padded_rows[: self.slot]) + attention.index * count
+        return slice(start, start + count)

@@ -1,0 +1,96 @@
+"""How T ranks form D attention groups, and which slice of the model each rank holds."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from distributed.errors import StartupError
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+
+
+def nearest(wanted: int, workable: Iterable[int]) -> str:
+    """The workable values on either side of `wanted`, worded for an error message."""
+    values = sorted(set(workable))
+    below = [value for value in values if value < wanted][-1:]
+    above = [value for value in values if value > wanted][:1]
+    return " or ".join(map(str, below + above))
+
+
+class Shard(NamedTuple):
+    """Part `part` of something that is split `parts` ways."""
+
+    part: int
+    parts: int
+
+    def span(self, total: int, unit: int = 1) -> range:
+        """This part of `total` items, cut at multiples of `unit`. Early parts take the rest."""
+        size, extra = divmod(total // unit, self.parts)
+        start = self.part * size + min(self.part, extra)
+        return range(start * unit, (start + size + (self.part < extra)) * unit)
+
+
+class Topology(msgspec.Struct, frozen=True):
+    tp_size: int = 1
+    dp_size: int = 1
+    ep_size: int = 1
+    replicate_dense_mlp: bool = False
+
+    def __post_init__(self) -> None:
+        for flag, size in (("--dp-size", self.dp_size), ("--ep-size", self.ep_size)):
+            if self.tp_size % size:
+                raise StartupError(
+                    f"{flag} {size} does not divide --tp-size {self.tp_size}; use {flag} "
+                    f"{nearest(size, divisors(self.tp_size))}, "
+                    f"or --tp-size {round_up(self.tp_size, size)}"
+                )
+
+    @property
+    def attn_tp_size(self) -> int:
+        return self.tp_size // self.dp_size
+
+    def members(self, group: int) -> range:
+        """The ranks of an attention group. The first is its leader."""
+        return range(group * self.attn_tp_size, (group + 1) * self.attn_tp_size)
+
+    def placement(self, rank: int) -> "Placement":
+        width_parts = self.tp_size // self.ep_size
+        world = Shard(rank, self.tp_size)
+        return Placement(
+            group=rank // self.attn_tp_size,
+            world=world,
+            attention=Shard(rank % self.attn_tp_size, self.attn_tp_size),
+            dense_mlp=Shard(0, 1) if self.replicate_dense_mlp else world,
+            experts=Shard(rank // width_parts, self.ep_size),
+            expert_width=Shard(rank % width_parts, width_parts),
+        )
+
+
+class Placement(NamedTuple):
+    """One rank's share of each kind of layer."""
+
+    group: int
+    world: Shard
+    attention: Shard
+    dense_mlp: Shard
+    experts: Shard
+    expert_width: Shard
+
+
+def can_split_heads(query_heads: int, kv_heads: int, parts: int) -> bool:
+    return parts <= kv_heads or (parts % kv_heads == 0 and query_heads % parts == 0)
+
+
+def split_heads(query_heads: int, kv_heads: int, shard: Shard) -> tuple[range, range]:
+    """A rank's query heads and the KV heads that they read."""
+    if shard.parts <= kv_heads:
+        return shard.span(query_heads, unit=query_heads // kv_heads), shard.span(kv_heads)
+    kv_head = shard.part // (shard.parts // kv_heads)
+    return shard.span(query_heads), range(kv_head, kv_head + 1)

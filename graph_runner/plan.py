@@ -1,0 +1,79 @@
+"""The capture plan: a pure function of the configuration, from which everything is sized."""
+
+from collections.abc import Iterable
+from math import gcd
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from distributed.topology import round_up
+
+GraphBackendName = Literal["auto", "cuda", "static", "off"]
+
+
+class GraphConfig(msgspec.Struct, frozen=True):
+    backend: GraphBackendName
+    buckets: tuple[int, ...]
+
+
+class GatherRequirements(NamedTuple):
+    """The pair of facts that a runner owns about its own forward."""
+
+    mlp_tp_gather: bool  # Its MLPs need other groups' rows.
+    attn_tp_gather: bool  # Its rows are scattered over the group between layers.
+
+
+class CapturePlan(msgspec.Struct, frozen=True):
+    runner: str
+    mlp_tp_gather: bool
+    attn_tp_gather: bool
+    rows_per_request: int
+    capture_bs: tuple[int, ...]
+    logits_rows: int
+    workspace_rows: int
+
+
+class RunnerCounters(msgspec.Struct):
+    """Rounds in which a group had real rows."""
+
+    replays: dict[int, int] = {}  # by bucket
+    batch_sizes: dict[int, int] = {}  # by real size
+    eager_steps: int = 0
+
+    def count(self, batch_size: int, bucket: int | None) -> None:
+        self.batch_sizes[batch_size] = self.batch_sizes.get(batch_size, 0) + 1
+        if bucket is None:
+            self.eager_steps += 1
+        else:
+            self.replays[bucket] = self.replays.get(bucket, 0) + 1
+
+
+def default_buckets(largest: int) -> tuple[int, ...]:
+    sizes = [1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, largest, 32)]
+    return (*(size for size in sizes if size < largest), largest)
+
+
+def row_alignment(attn_tp_size: int, gathered_buffer_required: bool) -> int:
+    """What a forward's row count must be a multiple of, captured or not."""
+    return attn_tp_size if gathered_buffer_required else 1
+
+
+def get_batch_sizes_to_capture(
+    buckets: Iterable[int],
+    *,
+    attn_tp_size: int,
+    gathered_buffer_required: bool,
+    rows_per_request: int,
+    max_running_requests: int,
+) -> list[int]:
+    """The batch sizes to capture, ascending. `max_running_requests` is one group's limit.
+
+    An unaligned bucket is rounded up, never dropped, so the result is not empty and reaches at
+    least as far as `buckets` and the limit allow.
+    """
+    requested = list(buckets)
+    if not requested or min(requested) < 1:
+        raise ValueError(f"buckets must be one or more positive sizes, got {requested}")
+    align = row_alignment(attn_tp_size, gathered_buffer_required)
+    step = align // gcd(align, rows_per_request)
+    return sorted({round_up(min(size, max_running_requests), step) for size in requested})
