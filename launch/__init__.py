@@ -1,0 +1,1 @@
+"""Starts an entry point once per rank, and watches it."""

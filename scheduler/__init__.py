@@ -1,0 +1,1 @@
+"""Turns requests into step plans: admission, pages, the radix cache, chunking and preemption."""

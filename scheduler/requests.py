@@ -1,0 +1,53 @@
+"""What goes into the scheduler, and what comes out of it."""
+
+from typing import Literal
+
+import msgspec
+
+# The device keeps this many stop ids for each request, to enforce `min_new_tokens`.
+MAX_STOP_TOKEN_IDS = 64
+
+
+class Sampling(msgspec.Struct, frozen=True, array_like=True):
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 64 bits, unsigned.
+
+
+class LogprobQuery(msgspec.Struct, frozen=True, array_like=True):
+    """Which logprobs to report beside that of each sampled token."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
+    """A validated request: it fits the context and, alone, the pool."""
+
+    id: int
+    prompt_ids: list[int]
+    max_new_tokens: int
+    sampling: Sampling = Sampling()
+    min_new_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: LogprobQuery | None = None
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    sampled: float
+    top_ids: list[int]
+    top: list[float]
+    requested: list[float]
+
+
+class Progress(msgspec.Struct, array_like=True, gc=False):
+    """One new token of a request."""
+
+    request_id: int
+    token_id: int
+    logprobs: TokenLogprobs | None
+    finish: Literal["stop", "length"] | None
+    cached_tokens: int
+    preemptions: int

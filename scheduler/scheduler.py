@@ -1,0 +1,230 @@
+"""Continuous batching for one attention group, planned a step ahead of the device.
+
+`schedule` may run before the previous plan's `complete`. A request that turns out to have stopped
+then has one step too many in flight, whose token is dropped. Its row and pages can be reused at
+once, because the device runs steps in order.
+"""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from scheduler.config import SchedulerConfig
+from scheduler.radix_cache import RadixCache
+from scheduler.requests import Progress, RequestSpec
+from scheduler.step_plan import (
+    PADDING_ROW,
+    Admission,
+    NewPage,
+    PrefillChunk,
+    StepPlan,
+    StepResult,
+)
+
+
+class SchedulerLoad(msgspec.Struct, frozen=True):
+    num_running_reqs: int
+    num_waiting_reqs: int
+    max_total_num_tokens: int
+    free_tokens: int
+    evictable_tokens: int
+    num_retractions: int
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    spec: RequestSpec
+    token_ids: list[int]  # The prompt, then the confirmed output.
+    max_length: int
+    row: int = PADDING_ROW
+    pages: list[int] = field(default_factory=list)
+    shared_pages: int = 0  # How many of its first pages are in the radix tree.
+    scheduled: int = 0  # Tokens whose KV some plan has written.
+    prefill_end: int = 0
+    unconfirmed: int = 0  # Sampled tokens that `complete` has yet to see.
+    cached_tokens: int = 0
+    preemptions: int = 0
+    ended: bool = False
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, page_count: int) -> None:
+        self._config = config
+        self._page_count = page_count
+        self._cache = RadixCache(page_count, config.page_size, config.radix_cache)
+        self._free_rows = list(range(config.max_running_requests, PADDING_ROW, -1))
+        self._waiting: OrderedDict[int, _Request] = OrderedDict()
+        self._running: dict[int, _Request] = {}  # Oldest admission first.
+        self._sampling: deque[list[_Request]] = deque()  # For each plan in flight.
+        self._preemptions = 0
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def add(self, spec: RequestSpec) -> None:
+        max_length = len(spec.prompt_ids) + spec.max_new_tokens
+        self._waiting[spec.id] = _Request(spec, list(spec.prompt_ids), max_length)
+
+    def abort(self, request_id: int) -> None:
+        """End a request, unless it has ended already."""
+        if request := self._running.get(request_id) or self._waiting.get(request_id):
+            self._end(request)
+
+    def flush_cache(self) -> None:
+        self._cache.flush()
+
+    def load(self) -> SchedulerLoad:
+        page_size = self._config.page_size
+        return SchedulerLoad(
+            num_running_reqs=len(self._running),
+            num_waiting_reqs=len(self._waiting),
+            max_total_num_tokens=self._page_count * page_size,
+            free_tokens=self._cache.free_pages * page_size,
+            evictable_tokens=self._cache.evictable_pages * page_size,
+            num_retractions=self._preemptions,
+        )
+
+    def schedule(self) -> StepPlan | None:
+        """The next step, which the caller must run and `complete`, or None if nothing can run."""
+        plan = StepPlan()
+        sampling: list[_Request] = []
+        prefilling = self._plan_decodes(plan, sampling)
+        budget = self._config.prefill_budget(len(plan.decode_rows))
+        while budget and (request := prefilling.pop(0) if prefilling else self._admit(plan)):
+            budget -= self._plan_chunk(request, budget, plan, sampling)
+        if not (plan.decode_rows or plan.chunks):
+            return None
+        for index, request in enumerate(sampling):
+            request.unconfirmed += 1
+            if request.spec.logprobs is not None:
+                plan.logprobs[index] = request.spec.logprobs
+        self._sampling.append(sampling)
+        return plan
+
+    def complete(self, result: StepResult) -> list[Progress]:
+        """Take the tokens of the oldest plan in flight."""
+        progress = []
+        sampled = zip(self._sampling.popleft(), result.token_ids, strict=True)
+        for index, (request, token_id) in enumerate(sampled):
+            if request.ended:
+                continue
+            request.unconfirmed -= 1
+            request.token_ids.append(token_id)
+            finish: Literal["stop", "length"] | None = None
+            if token_id in request.spec.stop_token_ids:
+                finish = "stop"
+            elif len(request.token_ids) == request.max_length:
+                finish = "length"
+            if finish:
+                self._end(request)
+            progress.append(
+                Progress(
+                    request.spec.id,
+                    token_id,
+                    result.logprobs.get(index),
+                    finish,
+                    request.cached_tokens,
+                    request.preemptions,
+                )
+            )
+        return progress
+
+    def _plan_decodes(self, plan: StepPlan, sampling: list[_Request]) -> list[_Request]:
+        """Give each decoding request a token. Returns the requests that are still prefilling."""
+        prefilling = []
+        page_size = self._config.page_size
+        for request in list(self._running.values()):
+            if request.row == PADDING_ROW:
+                break  # Preempted just now, like everything after it.
+            if request.scheduled < request.prefill_end:
+                prefilling.append(request)
+                continue
+            if len(request.token_ids) + request.unconfirmed == request.max_length:
+                continue
+            if request.scheduled == len(request.pages) * page_size:
+                if not self._make_room_for(request):
+                    break
+                request.pages += self._cache.allocate(1)
+                plan.new_pages.append(
+                    NewPage(request.row, len(request.pages) - 1, request.pages[-1])
+                )
+            request.scheduled += 1
+            plan.decode_rows.append(request.row)
+            sampling.append(request)
+        return prefilling
+
+    def _make_room_for(self, request: _Request) -> bool:
+        """Preempt the newest requests until a page is available. False if `request` had to go."""
+        while not self._cache.available_pages:
+            victim = next(reversed(self._running.values()))
+            self._release(victim)
+            victim.preemptions += 1
+            self._preemptions += 1
+            self._waiting[victim.spec.id] = victim
+            self._waiting.move_to_end(victim.spec.id, last=False)
+            if victim is request:
+                return False
+        return True
+
+    def _admit(self, plan: StepPlan) -> _Request | None:
+        """Start the request at the head of the queue, if all of its tokens so far fit."""
+        request = next(iter(self._waiting.values()), None)
+        if request is None or request.unconfirmed or not self._free_rows:
+            return None
+        path = self._cache.match(request.token_ids)
+        missing = self._config.pages_for(len(request.token_ids)) - len(path)
+        # A spare page for each running request keeps a newcomer from being preempted at once.
+        spare = self._cache.available_pages - self._cache.count_evictable(path) - missing
+        if spare < len(self._running):
+            return None
+        self._cache.hold(path)
+        request.pages = path + self._cache.allocate(missing)
+        request.shared_pages = len(path)
+        request.scheduled = len(path) * self._config.page_size
+        request.prefill_end = len(request.token_ids)
+        request.row = self._free_rows.pop()
+        if not request.preemptions:
+            request.cached_tokens = request.scheduled
+        spec = request.spec
+        self._running[spec.id] = self._waiting.pop(spec.id)
+        plan.admissions.append(
+            Admission(
+                request.row,
+                list(request.pages),
+                spec.sampling,
+                banned_ids=spec.stop_token_ids if spec.min_new_tokens else (),
+                banned_until=len(spec.prompt_ids) + spec.min_new_tokens,
+            )
+        )
+        return request
+
+    def _plan_chunk(
+        self, request: _Request, budget: int, plan: StepPlan, sampling: list[_Request]
+    ) -> int:
+        start = request.scheduled
+        end = request.scheduled = min(start + budget, request.prefill_end)
+        samples = end == request.prefill_end
+        plan.chunks.append(PrefillChunk(request.row, start, request.token_ids[start:end], samples))
+        if samples:
+            sampling.append(request)
+        # Each layer stores the whole step's KV before it attends, so a request that is admitted
+        # later in this very step can already share these pages.
+        request.shared_pages = self._cache.publish(
+            request.token_ids, end, request.pages, request.shared_pages
+        )
+        return end - start
+
+    def _end(self, request: _Request) -> None:
+        request.ended = True
+        if self._waiting.pop(request.spec.id, None) is None:
+            self._release(request)
+
+    def _release(self, request: _Request) -> None:
+        confirmed = min(request.scheduled, len(request.token_ids))
+        self._cache.release(request.token_ids, confirmed, request.pages, request.shared_pages)
+        self._free_rows.append(request.row)
+        request.row, request.pages = PADDING_ROW, []
+        del self._running[request.spec.id]

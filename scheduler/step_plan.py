@@ -1,0 +1,57 @@
+"""A step as plain data, which a leader sends to its followers and each hands to its executor."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from scheduler.requests import LogprobQuery, Sampling, TokenLogprobs
+
+# Padding reads and writes this table row and this page. No request is ever given them.
+PADDING_ROW = 0
+PADDING_PAGE = 0
+
+
+class Admission(msgspec.Struct, frozen=True, array_like=True):
+    """Everything that a table row needs when a request takes it."""
+
+    row: int
+    pages: list[int]
+    sampling: Sampling
+    banned_ids: tuple[int, ...]
+    banned_until: int  # The first position at which a banned id may be emitted.
+
+
+class NewPage(msgspec.Struct, frozen=True, array_like=True):
+    row: int
+    index: int
+    page: int
+
+
+class PrefillChunk(msgspec.Struct, frozen=True, array_like=True):
+    row: int
+    start: int  # The position of its first token.
+    token_ids: list[int]
+    samples: bool  # It ends the prefill, so its last token yields a new one.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class StepPlan(msgspec.Struct, array_like=True):
+    """Tokens are sampled for the decoding rows, then for the chunks that sample, in order."""
+
+    admissions: list[Admission] = []
+    new_pages: list[NewPage] = []
+    decode_rows: list[int] = []
+    chunks: list[PrefillChunk] = []
+    logprobs: dict[int, LogprobQuery] = {}  # by index among the sampled tokens
+
+    @property
+    def token_count(self) -> int:
+        return len(self.decode_rows) + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+
+class StepResult(NamedTuple):
+    token_ids: list[int]
+    logprobs: dict[int, TokenLogprobs]
