@@ -1,0 +1,1 @@
+"""The attention work of one step, planned once and used by every layer."""

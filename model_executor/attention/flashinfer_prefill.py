@@ -1,0 +1,73 @@
+"""Prefill attention through FlashInfer, which plans on the host."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
+
+import flashinfer
+import numpy as np
+import torch
+from torch import Tensor
+
+from graph_runner.buffers import staged
+from model_executor.batch import Attend
+from model_executor.kernels.reference.paged_attention import HeadLayout
+from model_executor.kv_cache import LayerCache
+from model_executor.upload import upload
+from scheduler.step_plan import PrefillChunk
+
+
+class FlashInferPrefill:
+    def __init__(self, heads: HeadLayout, page_table: Tensor, page_size: int) -> None:
+        self._heads = heads
+        self._page_table = page_table
+        self._page_size = page_size
+        # Only split keys would use this.
+        workspace = torch.empty(1024, dtype=torch.uint8, device=page_table.device)
+        # A wrapper uploads each plan from one pinned buffer. Two take turns, so that planning a
+        # step ahead finds the older upload done.
+        self._wrappers = deque(
+            (flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND"), torch.cuda.Event())
+            for _ in range(2)
+        )
+
+    def plan(self, chunks: Sequence[PrefillChunk], first_token: int) -> Attend:
+        heads, page_size, device = self._heads, self._page_size, self._page_table.device
+        page_counts = [-(-chunk.end // page_size) for chunk in chunks]
+        rows, columns = upload(
+            device,
+            np.repeat([chunk.row for chunk in chunks], page_counts),
+            np.concatenate([np.arange(count) for count in page_counts]),
+        )
+        query_starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
+        tokens = slice(first_token, first_token + query_starts[-1])
+
+        def on_host(values: Sequence[int]) -> Tensor:
+            return staged(np.array(values, np.int32), device)
+
+        self._wrappers.rotate()
+        wrapper, uploaded = self._wrappers[0]
+        uploaded.synchronize()
+        wrapper.plan(
+            on_host(query_starts),
+            on_host([0, *accumulate(page_counts)]),
+            self._page_table[rows, columns],
+            on_host([(chunk.end - 1) % page_size + 1 for chunk in chunks]),
+            heads.query_heads,
+            heads.cache.heads,
+            heads.cache.key_dim,
+            page_size,
+            causal=True,
+            sm_scale=heads.scale,
+            window_left=-1 if heads.window is None else heads.window - 1,
+            q_data_type=heads.dtype,
+            seq_lens=on_host([chunk.end for chunk in chunks]),
+            max_token_per_sequence=max(len(chunk.token_ids) for chunk in chunks),
+            disable_split_kv=True,
+        )
+        uploaded.record()
+
+        def attend(query: Tensor, cache: LayerCache, out: Tensor, _: Tensor | None) -> None:
+            wrapper.run(query[tokens], tuple(cache), out=out[tokens], enable_pdl=False)
+
+        return attend

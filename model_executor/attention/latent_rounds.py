@@ -1,0 +1,50 @@
+"""Cuts the keys of a step's MLA prefill into rounds, so that memory does not grow with a prefix."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from model_executor.kernels.reference.latent_prefill import TILE_TOKENS
+from scheduler.step_plan import PrefillChunk
+
+# The values in one round's expanded keys and values: 128 MiB in half precision.
+ROUND_VALUES = 2**26
+
+
+@dataclass
+class RoundPlan:
+    """A request has at most one run of keys in a round, so its tiles never race."""
+
+    runs: list[tuple[int, range]] = field(default_factory=list)  # Table row and positions.
+    tiles: list[int] = field(default_factory=list)  # `LatentRound.tiles`, flat.
+    key_count: int = 0
+
+
+def plan_rounds(
+    chunks: Sequence[PrefillChunk], first_token: int, round_keys: int
+) -> Iterator[RoundPlan]:
+    current = RoundPlan()
+    for chunk in chunks:
+        keys = range(chunk.end)
+        while keys:
+            if current.key_count == round_keys:
+                yield current
+                current = RoundPlan()
+            run = keys[: round_keys - current.key_count]
+            keys = keys[len(run) :]
+            for position in range(chunk.start, chunk.end, TILE_TOKENS):
+                end = min(position + TILE_TOKENS, chunk.end)
+                if (visible := min(end, run.stop) - run.start) > 0:
+                    token = first_token + position - chunk.start
+                    current.tiles += (
+                        token,
+                        end - position,
+                        position,
+                        current.key_count,
+                        visible,
+                        run.start,
+                    )
+            current.runs.append((chunk.row, run))
+            current.key_count += len(run)
+        first_token += len(chunk.token_ids)
+    if current.runs:
+        yield current

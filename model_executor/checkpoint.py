@@ -1,0 +1,53 @@
+"""Finds a model's files: in a folder, or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from distributed.errors import StartupError
+
+CONFIG_FILES = ["config.json", "generation_config.json"]
+TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.json",
+    "merges.txt",
+]
+# Some repositories hold a second copy of the weights, under other names.
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def fetch(model_path: str, patterns: list[str]) -> Path:
+    """The folder of `model_path`, after downloading any of `patterns` that a hub model lacks."""
+    if (folder := Path(model_path).expanduser()).is_dir():
+        return folder.absolute()
+    from huggingface_hub import snapshot_download  # Slow to import, and not needed for a folder.
+
+    try:
+        return Path(snapshot_download(model_path, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
+        cause = " ".join(str(error).split())
+        raise StartupError(
+            f"{model_path!r} is not a folder, and the hub did not supply it: {cause}"
+        ) from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        if (single := folder / "model.safetensors").exists():
+            return [single]
+        raise StartupError(f"{folder} has neither {single.name} nor {index.name}")
+    try:
+        names = msgspec.convert(json.loads(index.read_bytes()), _Index).weight_map.values()
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{index}: {error}") from error
+    return [folder / name for name in sorted(set(names))]

@@ -1,0 +1,1 @@
+"""Plain torch: what the CPU runs, and what the Triton kernels are tested against."""

@@ -1,0 +1,55 @@
+"""A mixture of experts: routing, the chosen experts' MLPs, and their weighted sum."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from model_executor.kernels.reference.activation import silu_and_mul
+from model_executor.models.spec import Routing
+
+
+class ExpertWeights(NamedTuple):
+    """This rank's experts, which are numbered from `first`."""
+
+    first: int
+    gate_up: Tensor  # [experts, 2 * width, hidden]
+    down: Tensor  # [experts, hidden, width]
+    choice_bias: Tensor | None  # One for each expert of the model.
+
+
+def mix_experts(
+    x: Tensor,
+    router_logits: Tensor,
+    is_real: Tensor,
+    routing: Routing,
+    experts: ExpertWeights,
+    shared: Tensor | None,
+    out: Tensor,
+) -> None:
+    """`shared` plus this rank's part of the mixture, none of it for padding. `out` may be `x`."""
+    ids, weights = _route(router_logits, routing, experts.choice_bias)
+    ids = torch.where(is_real[:, None] != 0, ids - experts.first, -1)
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        if 0 <= expert < len(experts.down):
+            rows, choices = (ids == expert).nonzero(as_tuple=True)
+            result = silu_and_mul(x[rows] @ experts.gate_up[expert].T) @ experts.down[expert].T
+            total[rows] += result * weights[rows, choices, None]
+    out.copy_(total if shared is None else total + shared)
+
+
+def _route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid() if routing.biased_sigmoid else logits.softmax(-1)
+    merit = scores if bias is None else scores + bias
+    if routing.groups > 1:
+        grouped = merit.unflatten(-1, (routing.groups, -1))
+        group_merit = grouped.topk(2 if routing.biased_sigmoid else 1).values.sum(-1)
+        closed = torch.ones_like(group_merit, dtype=torch.bool)
+        closed.scatter_(1, group_merit.topk(routing.top_groups).indices, False)
+        merit = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+    ids = merit.topk(routing.top_k).indices
+    weights = scores.gather(1, ids)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return ids, weights * routing.scale

@@ -1,0 +1,63 @@
+"""Causal attention over the paged cache, with lengths that only the device knows."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from model_executor.batch import Attend
+from model_executor.kv_cache import LayerCache
+from model_executor.models.spec import CacheShape
+
+
+class QueryTiles(NamedTuple):
+    """Runs of consecutive tokens, each within one request."""
+
+    starts: Tensor  # [tiles + 1] token indices.
+    width: int  # The most tokens in a tile.
+    token_rows: Tensor
+    positions: Tensor
+    page_table: Tensor
+
+
+class HeadLayout(NamedTuple):
+    """One kind of attention layer, as this rank sees it."""
+
+    query_heads: int
+    cache: CacheShape
+    dtype: torch.dtype
+    scale: float
+    window: int | None
+
+
+def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
+    starts, rows, positions = (
+        t.tolist() for t in (tiles.starts, tiles.token_rows, tiles.positions)
+    )
+
+    def attend(query: Tensor, cache: LayerCache, out: Tensor, query_tail: Tensor | None) -> None:
+        page_size, value_dim = cache.keys.shape[2], out.shape[-1]
+        if query_tail is not None:
+            query = torch.cat([query, query_tail], dim=-1)
+        for start, end in pairwise(starts):
+            length = positions[end - 1] + 1
+            pages = tiles.page_table[rows[start], : -(-length // page_size)]
+            keys = _read(cache.keys, pages, length)
+            latent = query_tail is not None
+            values = keys[..., :value_dim] if latent else _read(cache.values, pages, length)
+            # [KV heads, heads that share one, tokens, dim]
+            grouped = query[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)).float()
+            scores = torch.einsum("hgqd,hkd->hgqk", grouped, keys) * heads.scale
+            distance = tiles.positions[start:end, None] - torch.arange(length, device=out.device)
+            scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
+            out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1), values).flatten(
+                1, 2
+            )
+
+    return attend
+
+
+def _read(pool: Tensor, pages: Tensor, length: int) -> Tensor:
+    """[heads, length, dim]"""
+    return pool.index_select(0, pages).transpose(0, 1).flatten(1, 2)[:, :length].float()

@@ -1,0 +1,64 @@
+"""Rotary embedding, fused with the norms before it and the cache store after it."""
+
+import torch
+from torch import Tensor
+
+from model_executor.batch import Tokens
+from model_executor.kernels.reference.norm import rms_norm
+from model_executor.kv_cache import LayerCache
+
+
+def rope_and_store(
+    qkv: Tensor,
+    tokens: Tokens,
+    cos_sin: Tensor,
+    cache: LayerCache,
+    qk_norm: Tensor | None,
+    eps: float,
+) -> None:
+    """Rotate the queries in place, and store the rotated keys and the values.
+
+    `qkv` is [tokens, query heads + 2 * KV heads, dim], and `qk_norm` is [2, dim].
+    """
+    kv_heads = cache.keys.shape[1]
+    query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    wide_query, wide_key = query.float(), key.float()
+    if qk_norm is not None:
+        wide_query = rms_norm(wide_query, qk_norm[0], eps)
+        wide_key = rms_norm(wide_key, qk_norm[1], eps)
+    angles = cos_sin.index_select(0, tokens.positions)
+    query.copy_(_rotate(wide_query, angles, interleaved=False))
+    _store(cache.keys, tokens.slots, _rotate(wide_key, angles, interleaved=False))
+    _store(cache.values, tokens.slots, value)
+
+
+def rope_and_store_latent(
+    query_rope: Tensor,
+    latent: Tensor,
+    tokens: Tokens,
+    cos_sin: Tensor,
+    cache: LayerCache,
+    norm: Tensor,
+    eps: float,
+    interleaved: bool,
+) -> None:
+    """Rotate `query_rope` in place, and store `latent`: its head normalised, its tail rotated."""
+    angles = cos_sin.index_select(0, tokens.positions)
+    query_rope.copy_(_rotate(query_rope.float(), angles, interleaved))
+    head, tail = latent.float()[:, None].split([len(norm), query_rope.shape[-1]], dim=-1)
+    entry = torch.cat([rms_norm(head, norm, eps), _rotate(tail, angles, interleaved)], dim=-1)
+    _store(cache.keys, tokens.slots, entry)
+
+
+def _rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    first, second = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
+    pair = (first * cos - second * sin, second * cos + first * sin)
+    return torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, dim=-1)
+
+
+def _store(pool: Tensor, slots: Tensor, entries: Tensor) -> None:
+    if slots.min() < 0:
+        raise IndexError("a negative slot would wrap around to a live page")
+    page_size = pool.shape[2]
+    pool[slots // page_size, :, slots % page_size] = entries.to(pool.dtype)

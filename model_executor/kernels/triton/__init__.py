@@ -1,0 +1,1 @@
+"""Triton kernels. The function of the same name in `reference/` says what each computes."""

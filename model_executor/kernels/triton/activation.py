@@ -1,0 +1,26 @@
+"""The gated activation of an MLP."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.kernels.triton.blocks import ceil_div
+
+BLOCK = 1024
+
+
+@triton.jit
+def _silu_and_mul(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up_ptr + row * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_up_ptr + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _silu_and_mul[(rows, ceil_div(width, BLOCK))](gate_up, out, width, BLOCK)
+    return out

@@ -1,0 +1,45 @@
+"""RMS normalisation: one program a row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.kernels.triton.blocks import block_for
+
+
+@triton.jit
+def _rms_norm(
+    x_ptr, residual_ptr, weight_ptr, out_ptr, eps, scale,
+    X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
+    x = tl.load(x_ptr + row * X_STRIDE + columns, inside, 0.0).to(tl.float32)
+    if residual_ptr is not None:
+        residual = residual_ptr + row * WIDTH + columns
+        x = x * scale + tl.load(residual, inside, 0.0).to(tl.float32)
+        tl.store(residual, x, inside)
+    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    tl.store(out_ptr + row * WIDTH + columns, normed, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _launch(x, None, weight, eps, 1.0)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float) -> Tensor:
+    return _launch(x, residual, weight, eps, scale)
+
+
+def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty(rows, width, dtype=x.dtype, device=x.device)
+    block = block_for(width)
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(rows,)](
+        x, residual, weight, out, eps, scale, x.stride(0), width, block, num_warps=warps
+    )
+    return out

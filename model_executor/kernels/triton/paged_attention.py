@@ -1,0 +1,171 @@
+"""Paged attention that needs no host planning, for ordinary and latent caches."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.batch import Attend
+from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
+from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.softmax import (
+    LOG2_E,
+    NO_SCORE,
+    accumulate,
+    load_heads,
+    store_heads,
+)
+from model_executor.kernels.triton.split_plan import ITEM_FIELDS, plan_splits
+from model_executor.kv_cache import LayerCache
+
+# Wider tiles are prefill, which has enough programs without cutting its keys.
+WIDEST_SPLIT_TILE = 16
+MERGE_DIMS = 128
+
+
+class Launch(NamedTuple):
+    rows: int  # Query rows a program: tokens times the heads that share a KV head.
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # How many fill the card.
+
+
+def choose_launch(heads: HeadLayout, tile_rows: int, item_size: int) -> Launch:
+    dim = block_for(heads.cache.key_dim)
+    if not heads.cache.value_dim:
+        return Launch(16, 32 if item_size == 2 else 16, 4, 3, 264)
+    rows = min(block_for(tile_rows, at_least=16), 64)
+    return Launch(rows, max(min(16384 // (dim * item_size), 64), 16), 4, 3, 528)
+
+
+@triton.jit(do_not_specialize=["tile_count", "table_stride"])
+def _attend(
+    query_ptr, tail_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, log_sum_ptr,
+    items_ptr, first_items_ptr, pages_ptr, tile_count, table_stride, scale,
+    QUERY_STRIDE: tl.constexpr, TAIL_STRIDE: tl.constexpr, TAIL_HEAD_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr,
+    PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
+):  # fmt: skip
+    kv_head, row_block = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    item = tl.program_id(1)
+    fields = items_ptr + item * ITEM_FIELDS
+    first_token, token_count = tl.load(fields), tl.load(fields + 1)
+    pages = pages_ptr + tl.load(fields + 2) * table_stride
+    first_position = tl.load(fields + 3)
+    first_key, end_key, splits = tl.load(fields + 4), tl.load(fields + 5), tl.load(fields + 6)
+    if (item >= tl.load(first_items_ptr + tile_count)) | (
+        row_block * BLOCK_ROWS >= token_count * GROUP
+    ):
+        return
+
+    rows = row_block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    offsets, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    present = offsets < token_count
+    tokens = (first_token + offsets).to(tl.int64)
+    query = load_heads(query_ptr + tokens * QUERY_STRIDE + heads * DIM, present, DIM, BLOCK_DIM)
+    if tail_ptr is not None:
+        tails = tail_ptr + tokens * TAIL_STRIDE + heads * TAIL_HEAD_STRIDE
+        query_tail = load_heads(tails, present, TAIL, BLOCK_TAIL)
+
+    peak = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
+    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    for start in range(first_key, end_key, BLOCK_KEYS):
+        positions = start + tl.arange(0, BLOCK_KEYS)
+        cached = positions < end_key
+        page = tl.load(pages + positions // PAGE, cached, 0).to(tl.int64)
+        cells = ((page * KV_HEADS + kv_head) * PAGE + positions % PAGE) * (DIM + TAIL)
+        keys = load_heads(keys_ptr + cells, cached, DIM, BLOCK_DIM)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if tail_ptr is None:
+            values = load_heads(values_ptr + cells, cached, DIM, BLOCK_DIM)
+        else:
+            key_tail = load_heads(keys_ptr + cells + DIM, cached, TAIL, BLOCK_TAIL)
+            scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+            values = keys
+        visible = cached[None, :]
+        if WIDTH > 1:  # A lone token sees exactly its item's keys.
+            distance = (first_position + offsets)[:, None] - positions[None, :]
+            visible = visible & (distance >= 0)
+            if WINDOW is not None:
+                visible = visible & (distance < WINDOW)
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        peak, total, weighted = accumulate(scores, values, peak, total, weighted)
+
+    total = tl.maximum(total, 1e-30)
+    result = weighted / total[:, None]
+    if splits == 1:
+        targets = out_ptr + (tokens * KV_HEADS * GROUP + heads) * DIM
+        store_heads(targets, result, present, DIM, BLOCK_DIM)
+    elif partial_ptr is not None:
+        entries = (item * WIDTH + offsets) * KV_HEADS * GROUP + heads
+        store_heads(partial_ptr + entries * DIM, result, present, DIM, BLOCK_DIM)
+        tl.store(log_sum_ptr + entries, peak + tl.log2(total), present)
+
+
+@triton.jit
+def _merge_splits(
+    out_ptr, partial_ptr, log_sum_ptr, starts_ptr, first_items_ptr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    tile, row = tl.program_id(0), tl.program_id(1)
+    first_item, end_item = tl.load(first_items_ptr + tile), tl.load(first_items_ptr + tile + 1)
+    token = tl.load(starts_ptr + tile) + row // HEADS
+    if (end_item - first_item == 1) | (token >= tl.load(starts_ptr + tile + 1)):
+        return
+    columns = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    peak = tl.full([], NO_SCORE, tl.float32)
+    total = tl.zeros([], tl.float32)
+    weighted = tl.zeros([BLOCK_DIM], tl.float32)
+    for start in range(first_item, end_item, BLOCK_SPLITS):
+        items = start + tl.arange(0, BLOCK_SPLITS)
+        entries = items * WIDTH * HEADS + row
+        log_sums = tl.load(log_sum_ptr + entries, items < end_item, float("-inf"))
+        inside = (items < end_item)[:, None] & (columns < DIM)[None, :]
+        partials = tl.load(partial_ptr + entries[:, None] * DIM + columns[None, :], inside, 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_sums))
+        weights, decay = tl.exp2(log_sums - new_peak), tl.exp2(peak - new_peak)
+        weighted = weighted * decay + tl.sum(partials * weights[:, None], 0)
+        peak, total = new_peak, total * decay + tl.sum(weights)
+    target = out_ptr + (token.to(tl.int64) * HEADS + row % HEADS) * DIM
+    tl.store(target + columns, weighted / total, columns < DIM)
+
+
+def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
+    tile_count, kv_heads = len(tiles.starts) - 1, heads.cache.heads
+    group = heads.query_heads // kv_heads
+    launch = choose_launch(heads, tiles.width * group, heads.dtype.itemsize)
+    item_programs = kv_heads * ceil_div(tiles.width * group, launch.rows)
+    spare_items = launch.programs // item_programs if tiles.width <= WIDEST_SPLIT_TILE else 0
+    plan = plan_splits(tiles, heads.window, spare_items)
+    tile_rows = tiles.width * heads.query_heads
+
+    def attend(query: Tensor, cache: LayerCache, out: Tensor, query_tail: Tensor | None) -> None:
+        dim = query.shape[-1]
+        tail = cache.keys.shape[-1] - dim
+        tail_strides = (0, 0) if query_tail is None else query_tail.stride()[:2]
+        partials = log_sums = None
+        if spare_items:
+            partials = query.new_empty(len(plan.items), tile_rows, dim, dtype=torch.float32)
+            log_sums = partials.new_empty(len(plan.items), tile_rows)
+        _attend[(item_programs, len(plan.items))](
+            query, query_tail, cache.keys, None if tail else cache.values, out, partials, log_sums,
+            *plan, tiles.page_table, tile_count, tiles.page_table.stride(0), heads.scale * LOG2_E,
+            query.stride(0), *tail_strides, kv_heads, group, dim, tail,
+            cache.keys.shape[2], heads.window, tiles.width,
+            launch.rows, launch.keys, block_for(dim, at_least=16), block_for(tail, at_least=16),
+            num_warps=launch.warps, num_stages=launch.stages,
+        )  # fmt: skip
+        if spare_items:
+            _merge_splits[(tile_count, tile_rows, ceil_div(dim, MERGE_DIMS))](
+                out, partials, log_sums, tiles.starts, plan.first_items,
+                heads.query_heads, dim, tiles.width, 16, MERGE_DIMS, num_warps=2,
+            )  # fmt: skip
+
+    return attend

@@ -1,0 +1,134 @@
+"""Rotary embedding, fused with the norms before it and the cache store after it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.batch import Tokens
+from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kv_cache import LayerCache
+
+HEAD_BLOCK = 16
+
+
+@triton.jit
+def _load_angles(cos_sin_ptr, position, HALF: tl.constexpr, BLOCK: tl.constexpr):
+    pairs = tl.arange(0, BLOCK)
+    cos = cos_sin_ptr + position * 2 * HALF + pairs
+    return tl.load(cos, pairs < HALF)[None, :], tl.load(cos + HALF, pairs < HALF)[None, :]
+
+
+@triton.jit
+def _rope_and_store(
+    qkv_ptr, positions_ptr, slots_ptr, cos_sin_ptr, keys_ptr, values_ptr, norm_ptr, eps,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+    pairs = tl.arange(0, BLOCK)[None, :]
+    is_query = heads < QUERY_HEADS
+    is_value = heads >= QUERY_HEADS + KV_HEADS
+    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (pairs < HALF)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
+    source = qkv_ptr + (token * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + pairs
+    raw_first = tl.load(source, inside, 0.0)
+    raw_second = tl.load(source + HALF, inside, 0.0)
+
+    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    if norm_ptr is not None:
+        norm = norm_ptr + tl.where(is_query, 0, 1) * 2 * HALF + pairs
+        gain = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        first *= gain * tl.load(norm, inside).to(tl.float32)
+        second *= gain * tl.load(norm + HALF, inside).to(tl.float32)
+    turned_first, turned_second = first * cos - second * sin, second * cos + first * sin
+
+    kv_head = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
+    cell = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + pairs
+    tl.debug_barrier()  # A small tile is loaded by several warps, and queries turn in place.
+    tl.store(source, turned_first, inside & is_query)
+    tl.store(source + HALF, turned_second, inside & is_query)
+    tl.store(keys_ptr + cell, turned_first, inside & ~is_query & ~is_value)
+    tl.store(keys_ptr + cell + HALF, turned_second, inside & ~is_query & ~is_value)
+    tl.store(values_ptr + cell, raw_first, inside & is_value)
+    tl.store(values_ptr + cell + HALF, raw_second, inside & is_value)
+
+
+def rope_and_store(
+    qkv: Tensor,
+    tokens: Tokens,
+    cos_sin: Tensor,
+    cache: LayerCache,
+    qk_norm: Tensor | None,
+    eps: float,
+) -> None:
+    count, heads, dim = qkv.shape
+    _, kv_heads, page_size, _ = cache.keys.shape
+    _rope_and_store[(count, ceil_div(heads, HEAD_BLOCK))](
+        qkv, tokens.positions, tokens.slots, cos_sin, cache.keys, cache.values, qk_norm, eps,
+        heads - 2 * kv_heads, kv_heads, dim // 2, page_size, HEAD_BLOCK, block_for(dim // 2),
+    )  # fmt: skip
+
+
+@triton.jit
+def _rotate_rows(
+    source, target, present, cos, sin,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    """`source` and `target` are columns of pointers, one to the start of each row."""
+    pairs = tl.arange(0, BLOCK)[None, :]
+    inside = present & (pairs < HALF)
+    if INTERLEAVED:
+        at_first, at_second = 2 * pairs, 2 * pairs + 1
+    else:
+        at_first, at_second = pairs, pairs + HALF
+    first = tl.load(source + at_first, inside).to(tl.float32)
+    second = tl.load(source + at_second, inside).to(tl.float32)
+    tl.debug_barrier()  # A small tile is loaded by several warps, and this may be in place.
+    tl.store(target + at_first, first * cos - second * sin, inside)
+    tl.store(target + at_second, second * cos + first * sin, inside)
+
+
+@triton.jit
+def _rope_and_store_latent(
+    query_ptr, latent_ptr, positions_ptr, slots_ptr, cos_sin_ptr, cache_ptr, norm_ptr, eps,
+    QUERY_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, LATENT_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
+    if tl.program_id(1) > 0:
+        heads = ((tl.program_id(1) - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+        query = query_ptr + token * QUERY_STRIDE + heads * HEAD_STRIDE
+        _rotate_rows(query, query, heads < HEADS, cos, sin, HALF, BLOCK, INTERLEAVED)
+    else:
+        source = latent_ptr + token * LATENT_STRIDE
+        entry = cache_ptr + tl.load(slots_ptr + token).to(tl.int64) * (LATENT + 2 * HALF)
+        columns = tl.arange(0, LATENT_BLOCK)
+        x = tl.load(source + columns, columns < LATENT, 0.0).to(tl.float32)
+        weight = tl.load(norm_ptr + columns, columns < LATENT).to(tl.float32)
+        normed = x * tl.rsqrt(tl.sum(x * x) / LATENT + eps) * weight
+        tl.store(entry + columns, normed, columns < LATENT)
+        tail = tl.full([1, 1], LATENT, tl.int32)
+        _rotate_rows(source + tail, entry + tail, tail > 0, cos, sin, HALF, BLOCK, INTERLEAVED)
+
+
+def rope_and_store_latent(
+    query_rope: Tensor,
+    latent: Tensor,
+    tokens: Tokens,
+    cos_sin: Tensor,
+    cache: LayerCache,
+    norm: Tensor,
+    eps: float,
+    interleaved: bool,
+) -> None:
+    count, heads, dim = query_rope.shape
+    _rope_and_store_latent[(count, 1 + ceil_div(heads, HEAD_BLOCK))](
+        query_rope, latent, tokens.positions, tokens.slots, cos_sin, cache.keys, norm, eps,
+        query_rope.stride(0), query_rope.stride(1), latent.stride(0),
+        heads, len(norm), dim // 2, interleaved,
+        HEAD_BLOCK, block_for(len(norm)), block_for(dim // 2),
+    )  # fmt: skip

@@ -1,0 +1,90 @@
+"""Cuts a step's attention into items of similar length, on the device, once for all layers.
+
+An item is one query tile against one run of its keys. A short batch is cut finely enough to fill
+the card, and one long request among many short ones is cut too.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.kernels.reference.paged_attention import QueryTiles
+
+# An item: first token, tokens, table row, first position, first key, end key, items of its tile.
+ITEM_FIELDS = tl.constexpr(8)
+KEY_UNIT = tl.constexpr(64)  # Runs are multiples of this many keys.
+BLOCK = 256
+
+
+class SplitPlan(NamedTuple):
+    items: Tensor  # [most items, ITEM_FIELDS]
+    # [tiles + 1]: each tile's first item. The last entry is how many items are in use.
+    first_items: Tensor
+
+
+@triton.jit
+def _key_range(starts_ptr, positions_ptr, tiles, inside, WINDOW: tl.constexpr):
+    first_token = tl.load(starts_ptr + tiles, inside, 0)
+    token_count = tl.load(starts_ptr + tiles + 1, inside, 0) - first_token
+    position = tl.load(positions_ptr + first_token, inside, 0)
+    first_key = position * 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0)
+    return first_token, token_count, position, first_key, position + token_count
+
+
+@triton.jit(do_not_specialize=["tile_count", "spare_items"])
+def _plan_splits(
+    starts_ptr, token_rows_ptr, positions_ptr, items_ptr, first_items_ptr, tile_count, spare_items,
+    WINDOW: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    tile = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+    # Each program works out the run length and its own first item, so that none waits for another.
+    total = 0
+    for start in range(0, tile_count, BLOCK):
+        tiles = start + lanes
+        _, _, _, lows, highs = _key_range(
+            starts_ptr, positions_ptr, tiles, tiles < tile_count, WINDOW
+        )
+        total += tl.sum(tl.cdiv(highs - lows, KEY_UNIT))
+    run = tl.cdiv(total, tl.maximum(spare_items, 1))
+    first_item = 0
+    for start in range(0, tile, BLOCK):
+        tiles = start + lanes
+        _, _, _, lows, highs = _key_range(starts_ptr, positions_ptr, tiles, tiles < tile, WINDOW)
+        first_item += tl.sum(tl.cdiv(tl.cdiv(highs - lows, KEY_UNIT), run))
+
+    first_token, token_count, position, first_key, end_key = _key_range(
+        starts_ptr, positions_ptr, tile, tile < tile_count, WINDOW
+    )
+    units = tl.cdiv(end_key - first_key, KEY_UNIT)
+    splits = tl.cdiv(units, run)
+    row = tl.load(token_rows_ptr + first_token)
+    for start in range(0, splits, BLOCK):
+        split = start + lanes
+        used = split < splits
+        item = items_ptr + (first_item + split) * ITEM_FIELDS
+        run_end = first_key + (split + 1) * units // splits * KEY_UNIT
+        tl.store(item, first_token, used)
+        tl.store(item + 1, token_count, used)
+        tl.store(item + 2, row, used)
+        tl.store(item + 3, position, used)
+        tl.store(item + 4, first_key + split * units // splits * KEY_UNIT, used)
+        tl.store(item + 5, tl.minimum(run_end, end_key), used)
+        tl.store(item + 6, splits, used)
+    tl.store(first_items_ptr + tile, first_item)
+    tl.store(first_items_ptr + tile_count, first_item + splits, tile == tile_count - 1)
+
+
+def plan_splits(tiles: QueryTiles, window: int | None, spare_items: int) -> SplitPlan:
+    """Use at most `spare_items` more items than tiles. With none, no tile is cut."""
+    count = len(tiles.starts) - 1
+    plan = SplitPlan(
+        tiles.starts.new_empty(count + spare_items, ITEM_FIELDS.value),
+        tiles.starts.new_empty(count + 1),
+    )
+    _plan_splits[(count,)](
+        tiles.starts, tiles.token_rows, tiles.positions, *plan, count, spare_items, window, BLOCK
+    )
+    return plan

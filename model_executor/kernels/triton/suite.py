@@ -1,0 +1,28 @@
+"""The Triton kernels, as a replacement for every reference kernel."""
+
+from model_executor.kernels.reference.suite import Kernels
+from model_executor.kernels.triton import (
+    activation,
+    experts,
+    latent_prefill,
+    norm,
+    paged_attention,
+    rope,
+    sampling,
+    table,
+)
+
+
+class TritonKernels(Kernels):
+    add_rms_norm = staticmethod(norm.add_rms_norm)
+    advance = staticmethod(table.advance)
+    attend_expanded = staticmethod(latent_prefill.attend_expanded)
+    mix_experts = staticmethod(experts.mix_experts)
+    plan_paged_attention = staticmethod(paged_attention.plan_paged_attention)
+    prepare_tokens = staticmethod(table.prepare_tokens)
+    project = staticmethod(sampling.project)
+    rms_norm = staticmethod(norm.rms_norm)
+    rope_and_store = staticmethod(rope.rope_and_store)
+    rope_and_store_latent = staticmethod(rope.rope_and_store_latent)
+    sample = staticmethod(sampling.sample)
+    silu_and_mul = staticmethod(activation.silu_and_mul)

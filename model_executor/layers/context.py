@@ -1,0 +1,19 @@
+"""What every layer is built with."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from distributed.topology import Placement
+from model_executor.kernels.reference.suite import Kernels
+from model_executor.models.spec import ModelSpec
+from model_executor.weights import Weights
+
+
+@dataclass(frozen=True)
+class LayerContext:
+    model: ModelSpec
+    placement: Placement
+    weights: Weights
+    kernels: Kernels
+    cos_sin: Tensor  # [context length, rotary dim]: each position's cosines, then its sines.

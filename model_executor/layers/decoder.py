@@ -1,0 +1,77 @@
+"""A decoder-only transformer, built from a `ModelSpec`."""
+
+import torch
+from torch import Tensor
+
+from distributed.topology import Placement
+from model_executor.batch import Batch
+from model_executor.kernels.reference.suite import Kernels
+from model_executor.layers.attention import Attention
+from model_executor.layers.context import LayerContext
+from model_executor.layers.experts import Experts
+from model_executor.layers.latent_attention import LatentAttention
+from model_executor.layers.mlp import Mlp
+from model_executor.layers.vocabulary import Vocabulary
+from model_executor.models.rope import RopeSpec
+from model_executor.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from model_executor.weights import Weights
+
+
+class _Layer:
+    def __init__(self, spec: LayerSpec, name: str, context: LayerContext) -> None:
+        self.attention_norm = _norm(f"{name}.input_layernorm", context)
+        self.mlp_norm = _norm(f"{name}.post_attention_layernorm", context)
+        self.attention = (
+            Attention(spec.attention, f"{name}.self_attn", context)
+            if isinstance(spec.attention, AttentionSpec)
+            else LatentAttention(spec.attention, f"{name}.self_attn", context)
+        )
+        self.mlp = (
+            Mlp(spec.mlp, name, context)
+            if isinstance(spec.mlp, MlpSpec)
+            else Experts(spec.mlp, name, context)
+        )
+
+
+class Decoder:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        context_length: int,
+        placement: Placement,
+        weights: Weights,
+        kernels: Kernels,
+    ) -> None:
+        cos_sin = rotary_table(spec.rope, context_length, weights.device)
+        self.context = context = LayerContext(spec, placement, weights, kernels, cos_sin)
+        self.vocabulary = Vocabulary(context)
+        self._layers = [
+            _Layer(layer, f"model.layers.{index}", context)
+            for index, layer in enumerate(spec.layers)
+        ]
+        # Each residual add is fused with the norm that follows it, which may be the next layer's.
+        self._norms_after = [layer.attention_norm for layer in self._layers[1:]]
+        self._norms_after.append(_norm("model.norm", context))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden state of each of the group's tokens."""
+        kernels, model = self.context.kernels, self.context.model
+        eps, scale = model.norm_eps, model.residual_scale
+        residual = self.vocabulary.embed(batch.tokens.ids, batch.exchange)
+        x = kernels.rms_norm(residual, self._layers[0].attention_norm, eps)
+        for layer, cache, norm in zip(self._layers, batch.caches, self._norms_after, strict=True):
+            x = layer.attention(x, cache, batch)
+            x = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps, scale)
+            x = layer.mlp(x, batch)
+            x = kernels.add_rms_norm(x, residual, norm, eps, scale)
+        return batch.exchange.gather_group(x)
+
+
+def rotary_table(rope: RopeSpec, context_length: int, device: torch.device) -> Tensor:
+    positions = torch.arange(context_length, dtype=torch.float32, device=device)
+    angles = torch.outer(positions, torch.tensor(rope.frequencies, device=device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.gain
+
+
+def _norm(name: str, context: LayerContext) -> Tensor:
+    return context.weights.whole(f"{name}.weight", context.model.hidden_size, kind="norm")

@@ -1,0 +1,92 @@
+"""Multi-head latent attention (MLA), with its heads split over the attention group.
+
+Decoding absorbs the up-projection into the query and the output, and attends to the latents
+themselves. Prefill has enough queries to repay expanding the latents to per-head keys and values.
+"""
+
+import torch
+from torch import Tensor
+
+from model_executor.batch import Batch
+from model_executor.kv_cache import LayerCache
+from model_executor.layers.context import LayerContext
+from model_executor.layers.linear import Part, column_parallel, row_parallel
+from model_executor.models.spec import LatentAttentionSpec
+
+# The inner norms use this whatever `rms_norm_eps` says, as in the published model code.
+LATENT_NORM_EPS = 1e-6
+
+
+class LatentAttention:
+    def __init__(self, spec: LatentAttentionSpec, name: str, context: LayerContext) -> None:
+        self._spec = spec
+        self._context = context
+        weights, hidden = context.weights, context.model.hidden_size
+        own = context.placement.attention.span(spec.query_heads)
+        self._heads = len(own)
+
+        def per_head(module: str, dim: int) -> Part:
+            return Part.of_heads(f"{name}.{module}", spec.query_heads, own, dim)
+
+        query_dim = spec.nope_dim + spec.rope_dim
+        if spec.query_rank is None:
+            query = per_head("q_proj", query_dim)
+        else:
+            rank = spec.query_rank
+            query = Part.whole(f"{name}.q_a_proj", rank)
+            self._query_norm = weights.whole(f"{name}.q_a_layernorm.weight", rank, kind="norm")
+            self._query_up = column_parallel(weights, rank, [per_head("q_b_proj", query_dim)])
+        latent = Part.whole(f"{name}.kv_a_proj_with_mqa", spec.latent_dim + spec.rope_dim)
+        self._down = column_parallel(weights, hidden, [query, latent])
+        self._down_sizes = [len(query.span), latent.size]
+        self._norm = weights.whole(f"{name}.kv_a_layernorm.weight", spec.latent_dim, kind="norm")
+        up = per_head("kv_b_proj", spec.nope_dim + spec.value_dim)
+        self._up = column_parallel(weights, spec.latent_dim, [up])
+        by_head = self._up.weight.view(self._heads, -1, spec.latent_dim)
+        self._key_up, self._value_up = by_head[:, : spec.nope_dim], by_head[:, spec.nope_dim :].mT
+        self._out = row_parallel(weights, per_head("o_proj", spec.value_dim), hidden)
+
+    def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        spec, kernels, exchange = self._spec, self._context.kernels, batch.exchange
+        x = exchange.gather_group(x)
+        query, latent = self._down(x).split(self._down_sizes, dim=1)
+        if spec.query_rank is not None:
+            query = self._query_up(kernels.rms_norm(query, self._query_norm, LATENT_NORM_EPS))
+        query = query.unflatten(1, (self._heads, -1))
+        kernels.rope_and_store_latent(
+            query[..., spec.nope_dim :],
+            latent,
+            batch.tokens,
+            self._context.cos_sin,
+            cache,
+            self._norm,
+            LATENT_NORM_EPS,
+            spec.interleaved_rope,
+        )
+        attended = x.new_empty(len(x), self._heads, spec.value_dim)
+        if count := batch.decode_count:
+            self._attend_absorbed(query[:count], cache, attended[:count], batch)
+        if batch.latent_rounds:
+            self._attend_expanded(query, cache, attended, batch)
+        partial = self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
+        return exchange.reduce_group(partial)
+
+    def _attend_absorbed(self, query: Tensor, cache: LayerCache, out: Tensor, batch: Batch) -> None:
+        nope, rope = query.split([self._spec.nope_dim, self._spec.rope_dim], dim=-1)
+        absorbed = query.new_empty(len(query), self._heads, self._spec.latent_dim)
+        torch.bmm(nope.transpose(0, 1), self._key_up, out=absorbed.transpose(0, 1))
+        mixed = torch.empty_like(absorbed)
+        for attend in batch.attention[self._spec]:
+            attend(absorbed, cache, mixed, rope)
+        torch.bmm(mixed.transpose(0, 1), self._value_up, out=out.transpose(0, 1))
+
+    def _attend_expanded(self, query: Tensor, cache: LayerCache, out: Tensor, batch: Batch) -> None:
+        spec = self._spec
+        log_sum = out.new_empty(out.shape[:2], dtype=torch.float32)
+        for slots, tiles in batch.latent_rounds:
+            entries = cache.keys.flatten(0, 2).index_select(0, slots)
+            latent, key_rope = entries.split([spec.latent_dim, spec.rope_dim], dim=1)
+            expanded = self._up(latent).unflatten(1, (self._heads, -1))
+            self._context.kernels.attend_expanded(
+                query, expanded, key_rope, tiles, out, log_sum, spec.scale
+            )

@@ -1,0 +1,71 @@
+"""Linear layers that hold one rank's slice of their checkpoint tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distributed.topology import Shard
+from model_executor.weights import Weights
+
+# Widths are cut at multiples of this where they can be, which tensor cores need to run fast.
+WIDTH_UNIT = 16
+
+
+class Part(NamedTuple):
+    """`span` of the `size` features of the checkpoint's module `name`."""
+
+    name: str
+    size: int
+    span: range
+
+    @classmethod
+    def of_heads(cls, name: str, count: int, own: range, dim: int) -> "Part":
+        return cls(name, count * dim, range(own.start * dim, own.stop * dim))
+
+    @classmethod
+    def whole(cls, name: str, size: int) -> "Part":
+        return cls(name, size, range(size))
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.bias is None:
+            return torch.mm(x, self.weight.T, out=out)
+        return torch.addmm(self.bias, x, self.weight.T, out=out)
+
+
+def split_width(width: int, shard: Shard) -> range:
+    aligned = width % WIDTH_UNIT == 0 and width >= WIDTH_UNIT * shard.parts
+    return shard.span(width, WIDTH_UNIT if aligned else 1)
+
+
+def column_parallel(
+    weights: Weights, inputs: int, parts: Sequence[Part], bias: bool = False
+) -> Linear:
+    """Several layers over the same input, fused, each split by its outputs."""
+    sizes = [len(part.span) for part in parts]
+    linear = Linear(
+        weights.allocate(sum(sizes), inputs), weights.allocate(sum(sizes)) if bias else None
+    )
+    for part, rows in zip(parts, linear.weight.split(sizes), strict=True):
+        weights.bind(f"{part.name}.weight", (part.size, inputs), rows, part.span)
+    if linear.bias is not None:
+        for part, values in zip(parts, linear.bias.split(sizes), strict=True):
+            weights.bind(f"{part.name}.bias", (part.size,), values, part.span, kind="bias")
+    return linear
+
+
+def row_parallel(weights: Weights, part: Part, outputs: int, bias: bool = False) -> Linear:
+    """A layer split by its inputs. The ranks' results must be summed, so only one has the bias."""
+    weight = weights.allocate(outputs, len(part.span))
+    weights.bind(f"{part.name}.weight", (outputs, part.size), weight, range(outputs), part.span)
+    if bias and part.span.start == 0:
+        return Linear(weight, weights.whole(f"{part.name}.bias", outputs, kind="bias"))
+    if bias:
+        weights.expect(f"{part.name}.bias", (outputs,))
+    return Linear(weight, None)

@@ -1,0 +1,40 @@
+"""Gated MLPs, split by width."""
+
+from torch import Tensor
+
+from distributed.topology import Shard
+from model_executor.batch import Batch
+from model_executor.layers.context import LayerContext
+from model_executor.layers.linear import Part, column_parallel, row_parallel, split_width
+from model_executor.models.spec import MlpSpec
+
+
+class MlpShard:
+    """One rank's term of an MLP's output."""
+
+    def __init__(self, spec: MlpSpec, name: str, shard: Shard, context: LayerContext) -> None:
+        weights, hidden = context.weights, context.model.hidden_size
+        span = split_width(spec.width, shard)
+        gate, up, down = (
+            Part(f"{name}.{x}_proj", spec.width, span) for x in ("gate", "up", "down")
+        )
+        self._gate_up = column_parallel(weights, hidden, [gate, up], spec.bias)
+        self._down = row_parallel(weights, down, hidden, spec.bias)
+        self._kernels = context.kernels
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._down(self._kernels.silu_and_mul(self._gate_up(x)), out)
+
+
+class Mlp:
+    def __init__(self, spec: MlpSpec, name: str, context: LayerContext) -> None:
+        shard = context.placement.dense_mlp
+        self._shard = MlpShard(spec, f"{name}.mlp", shard, context)
+        self._is_whole = shard.parts == 1
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if self._is_whole:
+            return self._shard(x)
+        exchange = batch.exchange
+        x = exchange.gather_mlp(x)
+        return exchange.reduce_mlp(self._shard(x, exchange.partial_sum_buffer(len(x))))

@@ -1,0 +1,1 @@
+"""Model families. Each reads its config.json into a `ModelSpec`, and imports no torch."""

@@ -1,0 +1,82 @@
+"""The config.json fields that every family shares. Defaults are those of transformers."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from model_executor.models.rope import Positive, RopeParameters, rope_spec
+from model_executor.models.spec import AttentionSpec, LayerSpec, ModelSpec
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class DecoderConfig(msgspec.Struct, kw_only=True):
+    """A family adds its own fields and says what each layer is."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: Positive = 1e-6
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: Positive = 10_000.0
+    rope_scaling: RopeParameters | None = None
+    rope_parameters: RopeParameters | None = None
+    partial_rotary_factor: float | None = None
+    eos_token_id: int | list[int] | None = None
+    dtype: str | None = None
+    torch_dtype: str | None = None
+
+    def layer(self, index: int) -> LayerSpec:
+        raise NotImplementedError
+
+    @property
+    def rope(self) -> RopeParameters:
+        return self.rope_scaling or self.rope_parameters or RopeParameters()
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def attention(self, *, window: int | None = None, qk_norm: bool = False) -> AttentionSpec:
+        kv_heads = self.num_key_value_heads or self.num_attention_heads
+        if self.num_attention_heads % kv_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        return AttentionSpec(
+            query_heads=self.num_attention_heads,
+            kv_heads=kv_heads,
+            head_dim=self.rotary_dim,
+            scale=self.rotary_dim**-0.5,
+            window=window,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+            qk_norm=qk_norm,
+        )
+
+    def describe(self) -> ModelSpec:
+        rope = self.rope
+        if (rope.partial_rotary_factor or self.partial_rotary_factor or 1) != 1:
+            raise ValueError("partial_rotary_factor is not supported")
+        trained = rope.original_max_position_embeddings or self.max_position_embeddings
+        stretched = int(trained * rope.factor) if rope.kind == "yarn" else 0
+        return ModelSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            norm_eps=self.rms_norm_eps,
+            max_context=max(self.max_position_embeddings, stretched),
+            rope=rope_spec(rope, rope.rope_theta or self.rope_theta, self.rotary_dim, trained),
+            layers=tuple(self.layer(index) for index in range(self.num_hidden_layers)),
+            tied_head=self.tie_word_embeddings,
+            dtype=self.dtype or self.torch_dtype,
+            eos_token_ids=as_token_ids(self.eos_token_id),
+        )
+
+
+def as_token_ids(value: int | list[int] | None) -> tuple[int, ...]:
+    return (value,) if isinstance(value, int) else tuple(value or ())

@@ -1,0 +1,104 @@
+"""DeepSeek-V2 and V3: latent attention, shared experts and grouped routing."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from model_executor.models.base import Count, DecoderConfig
+from model_executor.models.spec import (
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    Routing,
+)
+
+
+class DeepseekConfig(DecoderConfig, kw_only=True):
+    kv_lora_rank: Count
+    q_lora_rank: Count | None
+    qk_nope_head_dim: Count
+    qk_rope_head_dim: Count
+    v_head_dim: Count
+    moe_intermediate_size: Count
+    n_routed_experts: Count
+    n_shared_experts: int | None
+    num_experts_per_tok: Count
+    first_k_dense_replace: int
+    routed_scaling_factor: float
+    n_group: Count | None = None
+    topk_group: Count | None = None
+    moe_layer_freq: Literal[1] = 1
+    rope_interleave: bool = True
+    mlp_bias: bool = False
+
+    def routing(self) -> Routing:
+        raise NotImplementedError
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.qk_rope_head_dim
+
+    def layer(self, index: int) -> LayerSpec:
+        if self.attention_bias or self.mlp_bias:
+            raise ValueError("attention_bias and mlp_bias are not supported for DeepSeek")
+        scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
+        if self.rope.kind != "default" and self.rope.mscale_all_dim:
+            scale *= self.rope.yarn_gain(self.rope.mscale_all_dim) ** 2
+        attention = LatentAttentionSpec(
+            query_heads=self.num_attention_heads,
+            query_rank=self.q_lora_rank,
+            latent_dim=self.kv_lora_rank,
+            nope_dim=self.qk_nope_head_dim,
+            rope_dim=self.qk_rope_head_dim,
+            value_dim=self.v_head_dim,
+            scale=scale,
+            interleaved_rope=self.rope_interleave,
+        )
+        if index < self.first_k_dense_replace:
+            return LayerSpec(attention, MlpSpec(self.intermediate_size))
+        width = self.moe_intermediate_size
+        shared_width = width * (self.n_shared_experts or 0)
+        return LayerSpec(
+            attention, ExpertsSpec(self.n_routed_experts, width, self.routing(), shared_width)
+        )
+
+
+class DeepseekV2Config(DeepseekConfig, kw_only=True):
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    scoring_func: Literal["softmax"] = "softmax"
+    norm_topk_prob: bool | None = False
+
+    def routing(self) -> Routing:
+        if self.norm_topk_prob:
+            # No released V2 sets it, and implementations disagree about what it would mean.
+            raise ValueError("norm_topk_prob is not supported for DeepSeek-V2")
+        routing = Routing(self.num_experts_per_tok, False, self.routed_scaling_factor)
+        if self.topk_method == "greedy":
+            return routing
+        return replace(routing, groups=self.n_group or 1, top_groups=self.topk_group or 1)
+
+
+class DeepseekV3Config(DeepseekConfig, kw_only=True):
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    norm_topk_prob: bool | None = True
+    num_nextn_predict_layers: int | None = None
+    num_mtp_layers: int = 1
+
+    def routing(self) -> Routing:
+        return Routing(
+            self.num_experts_per_tok,
+            bool(self.norm_topk_prob),
+            self.routed_scaling_factor,
+            biased_sigmoid=True,
+            groups=self.n_group or 1,
+            top_groups=self.topk_group or 1,
+        )
+
+    def describe(self) -> ModelSpec:
+        # The multi-token-prediction layers are stored after the last real one.
+        extra = range(self.num_nextn_predict_layers or self.num_mtp_layers)
+        unused = tuple(f"model.layers.{self.num_hidden_layers + index}." for index in extra)
+        return replace(super().describe(), unused_prefixes=unused)

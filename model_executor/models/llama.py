@@ -1,0 +1,20 @@
+"""Llama, and Mistral, which adds a sliding window."""
+
+from model_executor.models.base import Count, DecoderConfig
+from model_executor.models.spec import LayerSpec, MlpSpec
+
+
+class LlamaConfig(DecoderConfig, kw_only=True):
+    mlp_bias: bool = False
+
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention(), MlpSpec(self.intermediate_size, self.mlp_bias))
+
+
+class MistralConfig(DecoderConfig, kw_only=True):
+    sliding_window: Count | None = 4096
+    layer_types: None = None  # Mixed layers are another architecture.
+
+    def layer(self, index: int) -> LayerSpec:
+        attention = self.attention(window=self.sliding_window)
+        return LayerSpec(attention, MlpSpec(self.intermediate_size))

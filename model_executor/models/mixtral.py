@@ -1,0 +1,25 @@
+"""Mixtral."""
+
+from model_executor.models.base import Count, DecoderConfig
+from model_executor.models.rope import Positive
+from model_executor.models.spec import ExpertNames, ExpertsSpec, LayerSpec, Routing
+
+NAMES = ExpertNames(
+    router="block_sparse_moe.gate",
+    gate="block_sparse_moe.experts.{}.w1",
+    up="block_sparse_moe.experts.{}.w3",
+    down="block_sparse_moe.experts.{}.w2",
+)
+
+
+class MixtralConfig(DecoderConfig, kw_only=True):
+    num_local_experts: Count
+    num_experts_per_tok: Count
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Positive = 1e6
+    sliding_window: Count | None = None
+
+    def layer(self, index: int) -> LayerSpec:
+        routing = Routing(self.num_experts_per_tok, normalize=True)
+        experts = ExpertsSpec(self.num_local_experts, self.intermediate_size, routing, names=NAMES)
+        return LayerSpec(self.attention(window=self.sliding_window), experts)

@@ -1,0 +1,62 @@
+"""From a model folder's config.json to its `ModelSpec`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from distributed.errors import StartupError
+from model_executor.models import deepseek, granite_moe, llama, mixtral, qwen
+from model_executor.models.base import DecoderConfig, as_token_ids
+from model_executor.models.spec import ModelSpec
+
+ARCHITECTURES: dict[str, type[DecoderConfig]] = {
+    "DeepseekV2ForCausalLM": deepseek.DeepseekV2Config,
+    "DeepseekV3ForCausalLM": deepseek.DeepseekV3Config,
+    "GraniteMoeForCausalLM": granite_moe.GraniteMoeConfig,
+    "LlamaForCausalLM": llama.LlamaConfig,
+    "MistralForCausalLM": llama.MistralConfig,
+    "MixtralForCausalLM": mixtral.MixtralConfig,
+    "Qwen2ForCausalLM": qwen.Qwen2Config,
+    "Qwen3ForCausalLM": qwen.Qwen3Config,
+    "Qwen3MoeForCausalLM": qwen.Qwen3MoeConfig,
+}
+
+
+class _Header(msgspec.Struct):
+    architectures: list[str]
+    quantization_config: dict[str, Any] | None = None
+
+
+class _GenerationConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_model_spec(folder: Path) -> ModelSpec:
+    path = folder / "config.json"
+    try:
+        spec = _describe(json.loads(path.read_bytes()))
+        path = folder / "generation_config.json"
+        if not path.exists():
+            return spec
+        generation = msgspec.convert(json.loads(path.read_bytes()), _GenerationConfig)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path}: {error}") from error
+    eos = sorted({*spec.eos_token_ids, *as_token_ids(generation.eos_token_id)})
+    return msgspec.structs.replace(spec, eos_token_ids=tuple(eos))
+
+
+def _describe(config: Any) -> ModelSpec:
+    header = msgspec.convert(config, _Header)
+    if header.quantization_config:
+        method = header.quantization_config.get("quant_method")
+        raise ValueError(f"quantised checkpoints (quant_method {method!r}) are not supported")
+    for name in header.architectures:
+        if name in ARCHITECTURES:
+            return msgspec.convert(config, ARCHITECTURES[name]).describe()
+    raise ValueError(
+        f"unknown architecture {header.architectures}; supported: {', '.join(ARCHITECTURES)}"
+    )

@@ -1,0 +1,132 @@
+"""A model's shape as plain data: enough to build it, split it and size its cache."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from distributed.topology import Shard, split_heads
+from model_executor.models.rope import RopeSpec
+
+
+class CacheShape(NamedTuple):
+    """What one attention layer keeps for each token, on one rank."""
+
+    heads: int
+    key_dim: int
+    value_dim: int  # 0 when the values are a part of the keys.
+
+
+class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
+    """Grouped-query attention over paged keys and values."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # Visible tokens, the query's own included.
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+
+    def heads(self, shard: Shard) -> tuple[range, range]:
+        return split_heads(self.query_heads, self.kv_heads, shard)
+
+    def cache_shape(self, shard: Shard) -> CacheShape:
+        return CacheShape(len(self.heads(shard)[1]), self.head_dim, self.head_dim)
+
+
+class LatentAttentionSpec(msgspec.Struct, frozen=True, tag=True):
+    """Multi-head latent attention (MLA): all heads share one cached vector a token."""
+
+    query_heads: int
+    query_rank: int | None
+    latent_dim: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    scale: float
+    interleaved_rope: bool
+
+    @property
+    def kv_heads(self) -> int:
+        return self.query_heads
+
+    def cache_shape(self, shard: Shard) -> CacheShape:
+        return CacheShape(1, self.latent_dim + self.rope_dim, 0)
+
+
+class MlpSpec(msgspec.Struct, frozen=True, tag=True):
+    width: int
+    bias: bool = False
+
+
+class Routing(msgspec.Struct, frozen=True):
+    """How router logits become each token's experts and their weights."""
+
+    top_k: int
+    normalize: bool
+    scale: float = 1.0
+    # Sigmoid scores, chosen with a learned bias, a group ranking by its best two. Otherwise
+    # softmax scores, a group ranking by its best one.
+    biased_sigmoid: bool = False
+    groups: int = 1
+    top_groups: int = 1
+
+
+class ExpertNames(msgspec.Struct, frozen=True):
+    """Where a checkpoint keeps a layer's experts.
+
+    A name without "{}" holds every expert, stacked; `gate` then holds the up rows too.
+    """
+
+    router: str = "mlp.gate"
+    gate: str = "mlp.experts.{}.gate_proj"
+    up: str = "mlp.experts.{}.up_proj"
+    down: str = "mlp.experts.{}.down_proj"
+
+
+class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
+    count: int
+    width: int
+    routing: Routing
+    shared_width: int = 0
+    names: ExpertNames = ExpertNames()
+
+    def __post_init__(self) -> None:
+        routing = self.routing
+        if self.count % routing.groups or routing.top_groups > routing.groups:
+            raise ValueError(
+                f"{self.count} experts cannot form {routing.groups} groups "
+                f"of which {routing.top_groups} are chosen"
+            )
+        if routing.top_k > self.count // routing.groups * routing.top_groups:
+            raise ValueError(f"num_experts_per_tok {routing.top_k} exceeds the experts on offer")
+
+
+class LayerSpec(msgspec.Struct, frozen=True):
+    attention: AttentionSpec | LatentAttentionSpec
+    mlp: MlpSpec | ExpertsSpec
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    vocab_size: int
+    hidden_size: int
+    norm_eps: float
+    max_context: int
+    rope: RopeSpec
+    layers: tuple[LayerSpec, ...]
+    tied_head: bool
+    dtype: str | None  # What the checkpoint was saved in.
+    eos_token_ids: tuple[int, ...]
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logits_scale: float = 1.0
+    unused_prefixes: tuple[str, ...] = ()  # Checkpoint tensors that are skipped on purpose.
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
+
+    def cache_values_per_token(self, shard: Shard) -> int:
+        shapes = (layer.attention.cache_shape(shard) for layer in self.layers)
+        return sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in shapes)

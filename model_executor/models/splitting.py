@@ -1,0 +1,52 @@
+"""Whether a model can be split over a topology, checked before any weight loads."""
+
+from msgspec.structs import replace
+
+from distributed.errors import StartupError
+from distributed.topology import Topology, can_split_heads, divisors, nearest
+from model_executor.models.spec import ExpertsSpec, ModelSpec
+
+
+def check_split(model: ModelSpec, topology: Topology) -> None:
+    """Raise, with the nearest values that would work, unless every layer can be split."""
+    obstacle = _obstacle(model, topology)
+    if obstacle is None:
+        return
+    size = topology.tp_size
+    options = {
+        "tp_size": [
+            other
+            for other in range(1, 2 * size + 1)
+            if other % topology.dp_size == 0 and other % topology.ep_size == 0
+        ],
+        "dp_size": divisors(size),
+        "ep_size": divisors(size),
+    }
+    advice = []
+    for name, values in options.items():
+        workable = [v for v in values if not _obstacle(model, replace(topology, **{name: v}))]
+        if workable:
+            flag = "--attn-dp-size" if name == "dp_size" else f"--{name.replace('_', '-')}"
+            advice.append(f"{flag} {nearest(getattr(topology, name), workable)}")
+    raise StartupError(f"{obstacle}; use {', or '.join(advice) or '--tp-size 1'}")
+
+
+def _obstacle(model: ModelSpec, topology: Topology) -> str | None:
+    if topology.ep_size > 1 and not model.has_experts:
+        return f"--ep-size {topology.ep_size} needs a model with experts"
+    placement = topology.placement(0)
+    for layer in set(model.layers):
+        attention, mlp = layer.attention, layer.mlp
+        if not can_split_heads(attention.query_heads, attention.kv_heads, topology.attn_tp_size):
+            return (
+                f"{attention.query_heads} query heads and {attention.kv_heads} KV heads cannot be "
+                f"split over an attention group of {topology.attn_tp_size} ranks"
+            )
+        parts = placement.dense_mlp.parts
+        if isinstance(mlp, ExpertsSpec):
+            parts = placement.expert_width.parts
+            if mlp.count % topology.ep_size:
+                return f"{mlp.count} experts cannot be split {topology.ep_size} ways"
+        if mlp.width < parts:
+            return f"an MLP of width {mlp.width} cannot be split {parts} ways"
+    return None

@@ -1,0 +1,119 @@
+"""A rank's parameters: layers say which slice of which tensor goes where, then it is all filled."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from distributed.errors import StartupError
+from model_executor.checkpoint import weight_files
+
+Kind = Literal["matrix", "embedding", "norm", "bias"]
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Old checkpoints store rotary tables, which follow from the config.
+HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+class _Part(NamedTuple):
+    target: Tensor
+    spans: tuple[range, ...]
+    kind: Kind
+
+
+class Weights:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.nbytes = 0
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._parts: defaultdict[str, list[_Part]] = defaultdict(list)
+        self._optional: set[str] = set()
+
+    def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        self.nbytes += tensor.nbytes
+        return tensor
+
+    def bind(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        target: Tensor,
+        *spans: range,
+        kind: Kind = "matrix",
+    ) -> None:
+        """`target` is to hold `spans` of the leading dimensions of the checkpoint's `name`."""
+        self.expect(name, shape)
+        self._parts[name].append(_Part(target, spans, kind))
+
+    def whole(self, name: str, *shape: int, kind: Kind, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor that every rank holds in full."""
+        target = self.allocate(*shape, dtype=dtype)
+        self.bind(name, shape, target, kind=kind)
+        return target
+
+    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+        """`name` must be in the checkpoint, though perhaps only other ranks read it."""
+        self._shapes[name] = shape
+
+    def allow(self, name: str) -> None:
+        self._optional.add(name)
+
+    def load(self, folder: Path, unused_prefixes: tuple[str, ...]) -> Iterator[int]:
+        """Check the whole checkpoint, then read this rank's slices, yielding the bytes done."""
+        with ExitStack() as files:
+            stored: dict[str, Any] = {}
+            for path in weight_files(folder):
+                try:
+                    file = files.enter_context(safe_open(path, framework="pt"))
+                except (OSError, SafetensorError) as error:
+                    raise StartupError(f"{path} is missing or damaged: {error}") from error
+                stored |= {name: file.get_slice(name) for name in file.offset_keys()}
+            self._check(folder, stored, unused_prefixes)
+            done = 0
+            for name, source in stored.items():
+                for target, spans, _ in self._parts.get(name, ()):
+                    if target.numel():
+                        target.copy_(source[tuple(slice(s.start, s.stop) for s in spans) or ...])
+                    done += target.nbytes
+                    yield done
+
+    def randomize(self) -> Iterator[int]:
+        """Fill with seeded values of realistic size, yielding the bytes done."""
+        generator = torch.Generator(self.device)
+        done = 0
+        for name, parts in self._parts.items():
+            for target, spans, kind in parts:
+                if kind in ("norm", "bias"):
+                    target.fill_(1 if kind == "norm" else 0)
+                else:
+                    # Ranks that hold the same slice draw the same values.
+                    generator.manual_seed(zlib.crc32(f"{name}{spans}".encode()))
+                    target.normal_(std=1 if kind == "embedding" else 0.02, generator=generator)
+                done += target.nbytes
+                yield done
+
+    def _check(self, folder: Path, stored: dict[str, Any], unused: tuple[str, ...]) -> None:
+        missing = [name for name in self._shapes if name not in stored]
+        unread = [
+            name
+            for name in stored.keys() - self._shapes.keys() - self._optional
+            if not name.endswith(HARMLESS_SUFFIXES) and not name.startswith(unused)
+        ]
+        for names, problem in ((missing, "lacks"), (unread, "has tensors that nothing reads:")):
+            if names:
+                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+                listed = ", ".join(map(repr, sorted(names)[:3]))
+                raise StartupError(f"the checkpoint in {folder} {problem} {listed}{more}")
+        for name, shape in self._shapes.items():
+            found, dtype = tuple(stored[name].get_shape()), stored[name].get_dtype()
+            if found != shape:
+                raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+            if dtype not in FLOAT_TYPES:
+                raise StartupError(f"{name} is stored as {dtype}; quantisation is not supported")

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+
+# Tests run several rank processes on few cores, where extra threads only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+HAS_GPU = torch.cuda.device_count() > 0
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama") is a random checkpoint of that family, with its transformers model."""
+    from functools import cache
+
+    from tiny_models import save_tiny_model
+
+    return cache(lambda name: save_tiny_model(name, tmp_path_factory.mktemp(name)))

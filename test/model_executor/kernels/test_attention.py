@@ -1,0 +1,153 @@
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+
+from model_executor.attention.latent_rounds import plan_rounds
+from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
+from model_executor.kv_cache import LayerCache
+from model_executor.models.spec import CacheShape
+from scheduler.step_plan import PrefillChunk
+
+PAGE = 16
+
+
+class Step:
+    """Requests of (cached tokens, new tokens) over shuffled pages. Unwritten slots hold NaN."""
+
+    def __init__(self, bench, layout, requests, tile):
+        lengths = [cached + new for cached, new in requests]
+        width = -(-max(lengths) // PAGE)
+        self.pages = bench.ints(torch.randperm(len(requests) * width).view(-1, width))
+        dims = (layout.cache.key_dim, layout.cache.value_dim)
+        shape = (self.pages.numel(), layout.cache.heads, PAGE)
+        self.cache = LayerCache(*(bench.unwritten(*shape, dim) for dim in dims))
+        for row, length in enumerate(lengths):
+            slots = torch.arange(length, device=bench.device)
+            for pool in self.cache:
+                entries = bench.random(length, layout.cache.heads, pool.shape[-1])
+                pool[self.pages[row, slots // PAGE], :, slots % PAGE] = entries
+        rows = [row for row, (_, new) in enumerate(requests) for _ in range(new)]
+        positions = [p for cached, new in requests for p in range(cached, cached + new)]
+        firsts = [0, *accumulate(new for _, new in requests)]
+        starts = [s for a, b in pairwise(firsts) for s in range(a, b, tile)]
+        self.tokens = len(rows)
+        self.tiles = QueryTiles(
+            bench.ints([*starts, len(rows)]),
+            tile,
+            bench.ints(rows),
+            bench.ints(positions),
+            self.pages,
+        )
+
+
+DECODE = [(0, 1), (15, 1), (16, 1), (200, 1), (700, 1)]
+VERIFY = [(0, 4), (62, 4), (300, 3)]
+PREFILL = [(0, 70), (100, 1), (33, 130)]
+
+
+@pytest.mark.parametrize(
+    ("query_heads", "kv_heads", "dim", "window", "requests", "tile"),
+    [
+        (8, 2, 128, None, DECODE, 1),
+        (8, 2, 128, None, [(2500, 1)], 1),
+        (3, 1, 64, 100, DECODE, 1),
+        (2, 2, 24, 70, VERIFY, 4),
+        (3, 1, 64, None, PREFILL, 64),
+        (2, 2, 8, 20, PREFILL, 64),
+    ],
+)
+def test_paged_attention_matches_the_reference(
+    bench, query_heads, kv_heads, dim, window, requests, tile
+):
+    layout = HeadLayout(query_heads, CacheShape(kv_heads, dim, dim), bench.dtype, dim**-0.5, window)
+    step = Step(bench, layout, requests, tile)
+    query = bench.random(step.tokens, query_heads + 2, dim)[:, :query_heads]
+    actual, expected = bench.unwritten(2, *query.shape)
+    bench.triton.plan_paged_attention(step.tiles, layout)(query, step.cache, actual, None)
+    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected, None)
+    assert expected.isfinite().all()
+    bench.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("heads", "latent", "rope"), [(20, 512, 64), (2, 24, 8)])
+def test_latent_attention_matches_the_reference(bench, heads, latent, rope):
+    layout = HeadLayout(heads, CacheShape(1, latent + rope, 0), bench.dtype, 0.07, None)
+    step = Step(bench, layout, DECODE, 1)
+    query, tail = bench.random(5, heads, latent), bench.random(5, heads, 16 + rope)[..., 16:]
+    actual, expected = bench.unwritten(2, *query.shape)
+    bench.triton.plan_paged_attention(step.tiles, layout)(query, step.cache, actual, tail)
+    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected, tail)
+    assert expected.isfinite().all()
+    bench.assert_close(actual, expected)
+
+
+def test_one_long_request_among_many_short_ones_is_cut_up(bench32):
+    from model_executor.kernels.triton.split_plan import plan_splits
+
+    lengths = [40] * 300 + [100_000]
+    rows = bench32.ints(range(len(lengths)))
+    starts = bench32.ints(range(len(lengths) + 1))
+    plan = plan_splits(QueryTiles(starts, 1, rows, bench32.ints(lengths) - 1, None), None, 64)
+    items = plan.items[: plan.first_items[-1]].tolist()
+    keys = [range(item[4], item[5]) for item in items]
+    assert len(items) <= len(lengths) + 64
+    assert keys[:300] == [range(40)] * 300
+    assert [key for run in keys[300:] for key in run] == list(range(100_000))
+    assert max(map(len, keys)) < 100_000 / 40
+
+
+@pytest.mark.parametrize(("nope", "rope", "value"), [(128, 64, 128), (16, 8, 24)])
+@pytest.mark.parametrize("kernels", ["triton", "reference"])
+def test_prefill_in_rounds_equals_attention_over_the_whole_prefix(
+    bench, kernels, nope, rope, value
+):
+    heads, requests = 2, [(0, 140), (250, 20), (3, 1)]
+    chunks = [
+        PrefillChunk(row, cached, [0] * new, True) for row, (cached, new) in enumerate(requests)
+    ]
+    expanded, key_rope = bench.random(3, 270, heads, nope + value), bench.random(3, 270, rope)
+    query = bench.random(161, heads, nope + rope)
+    out, log_sum = bench.unwritten(161, heads, value), bench.unwritten(161, heads).float()
+    rounds = list(plan_rounds(chunks, 0, round_keys=100))
+    assert [plan.key_count for plan in rounds] == [100, 100, 100, 100, 14]
+    for plan in rounds:
+        keys = [
+            torch.cat([t[row, run.start : run.stop] for row, run in plan.runs])
+            for t in (expanded, key_rope)
+        ]
+        tiles = bench.ints(plan.tiles).view(-1, 6)
+        getattr(bench, kernels).attend_expanded(query, *keys, tiles, out, log_sum, 0.1)
+
+    expected = []
+    for chunk, queries in zip(chunks, query.float().split([140, 20, 1]), strict=True):
+        key, values = expanded[chunk.row, : chunk.end].float().split([nope, value], dim=-1)
+        key = torch.cat([key, key_rope[chunk.row, : chunk.end, None].expand(-1, heads, -1)], dim=-1)
+        visible = torch.ones(len(queries), chunk.end, device=bench.device).tril(chunk.start).bool()
+        by_head = (t.transpose(0, 1) for t in (queries, key, values))
+        attended = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, scale=0.1)
+        expected.append(attended.transpose(0, 1))
+    bench.assert_close(out, torch.cat(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bench", [torch.bfloat16], indirect=True)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"), [(8, 2, 128, None), (9, 3, 64, 50)]
+)
+def test_flashinfer_prefill_matches_the_reference(bench, heads, kv_heads, dim, window):
+    from model_executor.attention.flashinfer_prefill import FlashInferPrefill
+
+    layout = HeadLayout(heads, CacheShape(kv_heads, dim, dim), bench.dtype, dim**-0.5, window)
+    step = Step(bench, layout, PREFILL, 64)
+    query = bench.random(step.tokens, heads + 2, dim)[:, :heads]
+    actual, expected = bench.unwritten(2, *query.shape)
+    chunks = [
+        PrefillChunk(row, cached, [0] * new, True) for row, (cached, new) in enumerate(PREFILL)
+    ]
+    prefill = FlashInferPrefill(layout, step.pages, PAGE)
+    # Two plans are alive at once, as when the host is a step ahead.
+    for attend in (prefill.plan(chunks[:1], 0), prefill.plan(chunks[1:], PREFILL[0][1])):
+        attend(query, step.cache, actual, None)
+    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected, None)
+    bench.assert_close(actual, expected)

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from model_executor.batch import Tokens
+from model_executor.kv_cache import LayerCache
+
+
+@pytest.mark.parametrize("width", [24, 576, 4096])
+def test_norms_match_the_reference(bench, width):
+    strided, weight = bench.random(5, width + 16)[:, :width], bench.random(width)
+    expected = bench.reference.rms_norm(strided, weight, 1e-5)
+    bench.assert_close(bench.triton.rms_norm(strided, weight, 1e-5), expected)
+
+    residual = bench.random(5, width)
+    expected_residual = residual.clone()
+    expected = bench.reference.add_rms_norm(strided, expected_residual, weight, 1e-5, 0.22)
+    bench.assert_close(bench.triton.add_rms_norm(strided, residual, weight, 1e-5, 0.22), expected)
+    bench.assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize("width", [37, 1536])
+def test_activation_matches_the_reference(bench, width):
+    gate_up = bench.random(3, 2 * width, scale=3)
+    bench.assert_close(bench.triton.silu_and_mul(gate_up), bench.reference.silu_and_mul(gate_up))
+
+
+def test_projection_keeps_float32(bench):
+    hidden, weight = bench.random(3, 64), bench.random(1001, 64)
+    out = torch.empty(3, 1001, device=bench.device)
+    bench.triton.project(hidden, weight, out)
+    torch.testing.assert_close(out, hidden.float() @ weight.float().T, atol=1e-4, rtol=0)
+
+
+def scattered_tokens(bench, dim):
+    tokens = Tokens(None, bench.ints([0, 7, 3, 19, 8]), bench.ints([4, 15, 9, 0, 6]))
+    angles = torch.rand(20, dim // 2, device=bench.device) * 6
+    return tokens, torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@pytest.mark.parametrize(
+    ("query_heads", "kv_heads", "dim", "normed"),
+    [(9, 3, 64, False), (16, 8, 128, True), (2, 1, 24, True)],
+)
+def test_rope_and_store_matches_the_reference(bench, query_heads, kv_heads, dim, normed):
+    tokens, cos_sin = scattered_tokens(bench, dim)
+    qkv = bench.random(5, query_heads + 2 * kv_heads, dim)
+    norm = bench.random(2, dim) if normed else None
+    results = []
+    for kernels in (bench.triton, bench.reference):
+        own, cache = qkv.clone(), LayerCache(*bench.unwritten(2, 4, kv_heads, 4, dim))
+        kernels.rope_and_store(own, tokens, cos_sin, cache, norm, 1e-6)
+        results.append((own[:, :query_heads], *cache))
+    for actual, expected in zip(*results, strict=True):
+        bench.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent_dim", "dim", "interleaved"), [(20, 512, 64, True), (3, 24, 12, False)]
+)
+def test_latent_rope_and_store_matches_the_reference(bench, heads, latent_dim, dim, interleaved):
+    tokens, cos_sin = scattered_tokens(bench, dim)
+    query, latent = bench.random(5, heads, 16 + dim), bench.random(5, 16 + latent_dim + dim)[:, 16:]
+    norm = bench.random(latent_dim)
+    results = []
+    for kernels in (bench.triton, bench.reference):
+        own, cache = query.clone(), LayerCache(bench.unwritten(4, 1, 4, latent_dim + dim), None)
+        kernels.rope_and_store_latent(
+            own[..., 16:], latent, tokens, cos_sin, cache, norm, 1e-6, interleaved
+        )
+        results.append((own, cache.keys))
+    for actual, expected in zip(*results, strict=True):
+        bench.assert_close(actual, expected)

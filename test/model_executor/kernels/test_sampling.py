@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+
+from model_executor import table_layout as layout
+from model_executor.kernels.reference.sampling import gumbel_noise
+from model_executor.request_table import RequestTable
+from scheduler.config import SchedulerConfig
+from scheduler.requests import Sampling
+from scheduler.step_plan import Admission, NewPage, StepPlan
+
+SETTINGS = [
+    Sampling(),
+    Sampling(1.0, seed=1),
+    Sampling(0.7, top_k=1, seed=2),
+    Sampling(2.0, top_k=20, seed=2**64 - 1),
+    Sampling(1.5, top_p=0.6, seed=2**40),
+    Sampling(1.0, top_p=1e-9, seed=5),
+    Sampling(3.0, min_p=0.4, seed=6),
+    Sampling(3.0, min_p=1.0, seed=7),
+    Sampling(4.0, top_k=50, top_p=0.5, min_p=0.01, seed=8),
+]
+
+
+def table_with(settings, device, banned=(), banned_until=0):
+    table = RequestTable(SchedulerConfig(len(settings), 64, 4, 64), torch.device(device))
+    admissions = [
+        Admission(row, [10 * row, 10 * row + 1], sampling, banned, banned_until)
+        for row, sampling in enumerate(settings, start=1)
+    ]
+    table.apply(StepPlan(admissions))
+    return table
+
+
+def draw(kernels, logits, table, rows, positions):
+    rows, positions = (torch.as_tensor(t).to(logits.device, torch.int32) for t in (rows, positions))
+    out = torch.full_like(rows, -1)
+    kernels.sample(logits, table.rows, rows, positions, out)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("vocab", [100, 9001, pytest.param(151_936, marks=pytest.mark.gpu)])
+def test_both_kernels_draw_the_same_tokens(bench32, vocab):
+    rows = list(range(1, len(SETTINGS) + 1)) * 2
+    logits = bench32.random(len(rows), vocab, scale=3)
+    logits[:, [3, vocab - 1]] += 20
+    kept = logits.clone()
+    table = table_with(SETTINGS, bench32.device, banned=(3, vocab - 1), banned_until=14)
+    expected = draw(bench32.reference, logits, table, rows, range(len(rows)))
+    assert draw(bench32.triton, logits, table, rows, range(len(rows))) == expected
+    assert not {3, vocab - 1} & set(expected[:13])
+    assert expected[14] in (3, vocab - 1)
+    assert torch.equal(logits, kept)
+
+
+def test_logits_that_are_not_finite_still_give_an_id_in_range(bench32):
+    logits = bench32.random(3, 5000)
+    logits[0], logits[1, 7], logits[2] = torch.nan, torch.inf, -torch.inf
+    table = table_with(SETTINGS[-1:], bench32.device)
+    assert all(0 <= i < 5000 for i in draw(bench32.triton, logits, table, [1] * 3, [0] * 3))
+
+
+@pytest.mark.parametrize("sampling", SETTINGS[1:2] + SETTINGS[3:5] + SETTINGS[6:7] + SETTINGS[8:])
+def test_draws_follow_the_distribution_that_transformers_defines(bench32, sampling):
+    import transformers
+
+    logits, draws = bench32.random(1, 80, scale=2), 3000
+    warpers = [
+        transformers.TemperatureLogitsWarper(sampling.temperature),
+        transformers.TopKLogitsWarper(sampling.top_k or 80),
+        transformers.TopPLogitsWarper(sampling.top_p),
+        transformers.MinPLogitsWarper(sampling.min_p),
+    ]
+    wanted = transformers.LogitsProcessorList(warpers)(None, logits.cpu()).softmax(-1)[0] * draws
+    kernels = bench32.triton if bench32.device == "cuda" else bench32.reference
+    table = table_with([sampling], bench32.device)
+    tokens = draw(kernels, logits.repeat(draws, 1), table, [1] * draws, range(draws))
+    counts = torch.bincount(torch.tensor(tokens), minlength=80)
+    assert not counts[wanted == 0].any()
+    assert ((counts - wanted).abs() <= 4.5 * wanted.sqrt() + 1).all()
+
+
+def test_noise_is_unrelated_across_seeds_positions_and_ids():
+    keys = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1)]
+    noise = np.array([gumbel_noise(*key, 100_001) for key in keys])
+    correlations = np.corrcoef([*noise[:, 1:], noise[0, :-1]]) - np.eye(len(keys) + 1)
+    assert np.abs(correlations).max() < 0.015
+    assert noise.mean() == pytest.approx(np.euler_gamma, abs=0.01)
+
+
+@pytest.mark.parametrize("kernels", ["triton", "reference"])
+def test_a_sampled_token_becomes_the_next_input(bench32, kernels):
+    kernels, ints = getattr(bench32, kernels), bench32.ints
+    table = table_with(SETTINGS[:2], bench32.device)
+    table.apply(StepPlan(new_pages=[NewPage(2, 2, 77)]))
+    rows = ints([2, 1, 0])
+    kernels.advance(table.rows, rows, ints([7, 4, 9]), ints([50, 60, 70]))
+    tokens = kernels.prepare_tokens(table.rows, rows, None, None, 4)
+    assert [t.tolist() for t in tokens] == [[50, 60, 0], [8, 5, 0], [77 * 4, 11 * 4 + 1, 0]]
+
+    given = ints([layout.FROM_TABLE, 3, layout.FROM_TABLE])
+    tokens = kernels.prepare_tokens(table.rows, rows, given, given, 4)
+    assert [t.tolist() for t in tokens] == [[50, 3, 0], [8, 3, 0], [77 * 4, 10 * 4 + 3, 0]]

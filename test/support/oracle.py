@@ -1,0 +1,124 @@
+"""Comparing an engine's answers with transformers."""
+
+import random
+
+import torch
+from tiny_models import VOCAB
+
+TOP = 3
+PROBED_IDS = [5, 0, 200]
+
+
+def random_prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(VOCAB), k=length) for length in lengths]
+
+
+def greedy(max_new_tokens):
+    return {"max_new_tokens": max_new_tokens, "temperature": 0, "ignore_eos": True}
+
+
+def generate(engine, prompts, new_tokens, **fields):
+    return engine.generate(
+        input_ids=prompts,
+        sampling_params=greedy(new_tokens),
+        return_logprob=True,
+        top_logprobs_num=TOP,
+        token_ids_logprob=PROBED_IDS,
+        **fields,
+    )
+
+
+@torch.no_grad()
+def reference_logprobs(model, prompt, output):
+    """[len(output), vocabulary]: the distribution that each output token was chosen from."""
+    ids = torch.tensor([prompt + output[:-1]], device=model.device)
+    return model(ids).logits[0, len(prompt) - 1 :].float().log_softmax(-1).cpu()
+
+
+def reported(result):
+    """Every logprob in a result, with the step and the token id that it is for."""
+    meta = result["meta_info"]
+    per_step = zip(
+        meta["output_token_logprobs"],
+        meta["output_top_logprobs"],
+        meta["output_token_ids_logprobs"],
+        strict=True,
+    )
+    entries = [
+        (step, token_id, logprob)
+        for step, (sampled, top, probed) in enumerate(per_step)
+        for logprob, token_id, _ in (sampled, *top, *probed)
+    ]
+    return (torch.tensor(column) for column in zip(*entries, strict=True))
+
+
+def assert_matches(model, prompts, results):
+    """The tokens are transformers' greedy ones, and every logprob is within 1e-3 of its own."""
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = reference_logprobs(model, prompt, result["output_ids"])
+        assert result["output_ids"] == expected.argmax(-1).tolist()
+        steps, ids, logprobs = reported(result)
+        torch.testing.assert_close(logprobs, expected[steps, ids], atol=1e-3, rtol=0)
+        top = [[entry[0] for entry in step] for step in result["meta_info"]["output_top_logprobs"]]
+        torch.testing.assert_close(torch.tensor(top), expected.topk(TOP).values, atol=1e-3, rtol=0)
+
+
+def half_precision_errors(exact_model, half_model, prompts, results):
+    """Our distance from transformers in float32, and that of transformers in half precision."""
+    ours, theirs = [], []
+    for prompt, result in zip(prompts, results, strict=True):
+        steps, ids, logprobs = reported(result)
+        exact, half = (
+            reference_logprobs(model, prompt, result["output_ids"])[steps, ids]
+            for model in (exact_model, half_model)
+        )
+        ours.append(logprobs - exact)
+        theirs.append(half - exact)
+    return torch.cat(ours).abs(), torch.cat(theirs).abs()
+
+
+def is_clean(info):
+    """Nothing runs or waits, and every page is free or evictable."""
+    return all(
+        state["num_running_reqs"] == state["num_waiting_reqs"] == 0
+        and state["free_tokens"] + state["evictable_tokens"] == state["max_total_num_tokens"]
+        for state in info["internal_states"]
+    )
+
+
+def check_serving_paths(engine, model, new_tokens=20):
+    """Alone, chunked, batched, on a cache hit and after preemption, under `TIGHT` limits."""
+    prompts = random_prompts(5, 45, 1, 30, 17, 38)
+    for alone in (prompts[:1], prompts[1:2]):
+        assert_matches(model, alone, generate(engine, alone, new_tokens))
+
+    extended = [prompts[1], prompts[1][:30] + prompts[0]]
+    hits = generate(engine, extended, 4)
+    assert [hit["meta_info"]["cached_tokens"] for hit in hits] == [44, 28]
+    assert_matches(model, extended, hits)
+
+    engine.flush_cache()
+    crowd = prompts + random_prompts(*[21] * 5 * (engine.server_info()["attn_dp_size"] - 1), seed=1)
+    results = generate(engine, crowd, new_tokens)
+    assert any(result["meta_info"]["num_retractions"] for result in results)
+    assert_matches(model, crowd, results)
+
+    info = engine.server_info()
+    assert is_clean(info)
+    if info["graph_backend"] == "off":
+        assert info["capture_plans"] == []
+    else:
+        (plan,) = info["capture_plans"]
+        assert plan["replays"] and len(plan["batch_sizes"]) > 1
+
+
+TIGHT = {
+    "chunked_prefill_size": 16,
+    "page_size": 4,
+    "max_total_tokens": 128,
+    "cuda_graph_bs": [1, 2, 4],
+    "context_length": 128,
+    "skip_tokenizer_init": True,
+    "log_level": "warning",
+}

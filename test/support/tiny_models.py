@@ -1,0 +1,136 @@
+"""Tiny random checkpoints of every family, written and evaluated by transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+VOCAB = 203  # Odd, so that it splits unevenly.
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
+}
+QWEN3_MOE = {
+    "moe_intermediate_size": 32,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+}
+FAMILIES = {
+    "llama": ("Llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("Mistral", {"sliding_window": 12}),
+    "qwen2": (
+        "Qwen2",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "max_window_layers": 1,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3": ("Qwen3", {"head_dim": 24, "rope_parameters": YARN}),
+    "qwen3_moe": ("Qwen3Moe", QWEN3_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "granite_moe": (
+        "GraniteMoe",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "attention_multiplier": 0.2,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 0.7,
+        },
+    ),
+    "deepseek_v2": (
+        "DeepseekV2",
+        DEEPSEEK
+        | {"q_lora_rank": None, "n_shared_experts": 2, "topk_method": "group_limited_greedy"},
+    ),
+    "deepseek_v3": ("DeepseekV3", DEEPSEEK | {"q_lora_rank": 48, "n_shared_experts": 1}),
+    # Two layers with real head sizes, which take the same kernels as real models on a GPU.
+    "wide_dense": ("Qwen3", {"head_dim": 128, "hidden_size": 256, "initializer_range": 0.06}),
+    "wide_moe": (
+        "Qwen3Moe",
+        QWEN3_MOE
+        | {
+            "head_dim": 128,
+            "hidden_size": 256,
+            "moe_intermediate_size": 128,
+            "initializer_range": 0.06,
+        },
+    ),
+    "wide_mla": (
+        "DeepseekV3",
+        DEEPSEEK
+        | {
+            "hidden_size": 256,
+            "q_lora_rank": 64,
+            "n_shared_experts": 1,
+            "moe_intermediate_size": 128,
+            "kv_lora_rank": 512,
+            "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64,
+            "v_head_dim": 128,
+            "initializer_range": 0.05,
+        },
+    ),
+}
+
+
+@dataclass
+class TinyModel:
+    path: Path
+    model: transformers.PreTrainedModel
+
+
+def save_tiny_model(name, folder):
+    family, settings = FAMILIES[name]
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**(COMMON | settings))
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    # Norms start at one and biases at zero, which would hide a mistake in either.
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1:
+            tensor.add_(torch.randn_like(tensor) * 0.2)
+    # One family is saved in several files, with an index.
+    model.save_pretrained(folder, max_shard_size="100KB" if name == "qwen3" else "1GB")
+    return TinyModel(folder, model)
