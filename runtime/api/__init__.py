@@ -1,0 +1,1 @@
+"""The request and response shapes of each route, and the HTTP server that carries them."""

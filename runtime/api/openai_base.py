@@ -1,0 +1,157 @@
+"""What OpenAI's two completion routes share."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from runtime.api.fields import Count, LogprobIds, Natural, SamplingFields
+from runtime.front_end import FrontEnd
+from runtime.generation import Generation, Job
+from runtime.request import FieldNames, GenerationRequest
+from scheduler.requests import LogprobQuery
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIBody(SamplingFields, kw_only=True):
+    model: str | None = None  # Any name gets the one served model.
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Natural | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    logprob_token_ids: LogprobIds | None = None
+    rid: str | None = None
+
+
+class ScoredToken(NamedTuple):
+    id: int
+    logprob: float
+    alternatives: dict[int, float]  # The top ones, then the requested ones.
+
+
+@dataclass
+class Cursor:
+    """How much of a generation has been sent."""
+
+    started: bool = False
+    tokens: int = 0
+    pieces: int = 0
+    text_offset: int = 0
+
+
+class OpenAICall:
+    """A route says what its objects are called, and what one choice looks like."""
+
+    id_prefix: ClassVar[str]
+    prompt_field: ClassVar[str]
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    default_max_tokens: ClassVar[int | None]
+
+    def __init__(
+        self,
+        front_end: FrontEnd,
+        body: OpenAIBody,
+        prompts: Sequence[list[int]],
+        top_logprobs: int | None,
+    ) -> None:
+        self.stream = bool(body.stream)
+        self._tokenizer = front_end.tokenizer
+        self._options = body.stream_options or StreamOptions()
+        self._choices_per_prompt = body.n or 1
+        rid = body.rid or f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._header = {"id": rid, "created": int(time.time()), "model": front_end.model_name}
+        logprobs = None
+        if top_logprobs is not None or body.logprob_token_ids:
+            logprobs = LogprobQuery(top_logprobs or 0, tuple(body.logprob_token_ids or ()))
+        limit_name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+        self.requests: list[GenerationRequest] = []
+        for prompt_ids in prompts:
+            self.requests += body.requests(
+                prompt_ids,
+                rid=rid,
+                names=FieldNames(self.prompt_field, limit_name),
+                max_tokens=body.max_completion_tokens or body.max_tokens,
+                default_max_tokens=self.default_max_tokens,
+                min_tokens=body.min_tokens,
+                seed=body.seed,
+                logprobs=logprobs,
+            )
+
+    def response(self, job: Job) -> dict[str, Any]:
+        choices = [self._choice(generation, Cursor()) for generation in job.generations]
+        body = {"object": self.response_object, "choices": choices, "usage": self._usage(job)}
+        return self._header | body
+
+    async def chunks(self, job: Job) -> AsyncIterator[dict[str, Any]]:
+        header = self._header | {"object": self.chunk_object}
+        cursors = [Cursor() for _ in job.generations]
+        async for generation in job.changes():
+            chunk = header | {"choices": [self._choice(generation, cursors[generation.index])]}
+            if self._options.continuous_usage_stats:
+                chunk["usage"] = self._usage(job)
+            yield chunk
+        if self._options.include_usage:
+            yield header | {"choices": [], "usage": self._usage(job)}
+
+    def text_fields(self, text: str, cursor: Cursor) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if self._tokenizer is None:
+            return f"token_id:{token_id}".encode()
+        return self._tokenizer.token_bytes(token_id)
+
+    def token_text(self, token_id: int) -> str:
+        """A part of a character is spelled out, as OpenAI does, so that no two look alike."""
+        raw = self.token_bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _choice(self, generation: Generation, cursor: Cursor) -> dict[str, Any]:
+        """What lies past `cursor`, which then moves to the end."""
+        finish, query = generation.finish, generation.request.logprobs
+        choice = {
+            "index": generation.index,
+            **self.text_fields("".join(generation.pieces[cursor.pieces :]), cursor),
+            "logprobs": query
+            and self.logprobs_field([*_scored(generation, query, cursor)], cursor),
+            "finish_reason": finish and finish.kind,
+            "matched_stop": finish and finish.matched,
+        }
+        cursor.started = True
+        cursor.tokens, cursor.pieces = len(generation.token_ids), len(generation.pieces)
+        return choice
+
+    def _usage(self, job: Job) -> dict[str, Any]:
+        one_per_prompt = job.generations[:: self._choices_per_prompt]
+        prompt = sum(len(generation.request.prompt_ids) for generation in one_per_prompt)
+        cached = sum(generation.cached_tokens for generation in one_per_prompt)
+        completion = sum(len(generation.token_ids) for generation in job.generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def _scored(generation: Generation, query: LogprobQuery, cursor: Cursor) -> Iterator[ScoredToken]:
+    for index in range(cursor.tokens, len(generation.token_ids)):
+        step = generation.logprobs[index]
+        others = zip([*step.top_ids, *query.token_ids], step.top + step.requested, strict=True)
+        yield ScoredToken(generation.token_ids[index], step.sampled, dict(others))

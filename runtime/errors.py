@@ -1,0 +1,10 @@
+"""The error that a request gets."""
+
+
+class RequestError(Exception):
+    """A request was refused or failed. `status` is its HTTP status, `param` the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param = param
+        self.status = status

@@ -1,0 +1,147 @@
+"""The server's flags, under SGLang's names. `Engine` takes the same ones as keywords."""
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from distributed.errors import StartupError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def _number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if is_valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+_count = _number(int, "a positive integer", lambda value: 0 < value < 2**31)
+_chunk = _number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
+_fraction = _number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+_port = _number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
+_gpu_id = _number(int, "a GPU index", lambda value: value >= 0)
+
+
+def _gpu_ids(text: str) -> list[int]:
+    return [_gpu_id(part) for part in text.split(",")]
+
+
+def _dtype(name: str) -> str:
+    return {"half": "float16", "float": "float32"}.get(name, name)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="python -m runtime.launch_server",
+        usage="%(prog)s --model-path MODEL [flags]",
+        description="Serve a language model over HTTP.",
+        allow_abbrev=False,
+    )
+
+    def group(title: str) -> Callable[..., None]:
+        flags = parser.add_argument_group(title)
+
+        def add(names: str, help: str, **options: Any) -> None:
+            if not options:
+                options = {"action": "store_true"}
+            elif options.get("default") is not None:
+                help += " (default: %(default)s)"
+            if options.get("type") in (_count, _chunk):
+                options["metavar"] = "N"
+            flags.add_argument(*names.split(), help=help, **options)
+
+        return add
+
+    add = group("model")
+    add("--model-path --model", "a folder, or a name on the Hugging Face hub", required=True)
+    add("--tokenizer-path", "a folder or hub name, if not the model's", default=None)
+    add("--skip-tokenizer-init", "take and return token ids only")
+    add("--trust-remote-code", "let the tokenizer run code that comes with it")
+    add("--served-model-name", "the name in responses, if not the model path", default=None)
+    formats = ["auto", "safetensors", "dummy"]
+    add("--load-format", "dummy gives random weights", choices=formats, default="auto")
+    dtypes = ["auto", "bfloat16", "float16", "float32"]
+    add("--dtype", "auto is float32 on a CPU", type=_dtype, choices=dtypes, default="auto")
+    add("--device", "auto prefers a GPU", choices=["auto", "cuda", "cpu"], default="auto")
+    add("--context-length", "the longest sequence, if below the model's", type=_count)
+    add("--random-seed", "seeds the requests that bring no seed", type=int, metavar="N")
+
+    add = group("serving")
+    add("--host", "the address to listen on", default="127.0.0.1")
+    add("--port", "0 takes any free port", type=_port, default=30000)
+    levels = ["debug", "info", "warning", "error"]
+    add("--log-level", "what to log", type=str.lower, choices=levels, default="info")
+
+    add = group("capacity")
+    add(
+        "--mem-fraction-static",
+        "the share of memory for weights and the KV pool; unset keeps the peak under 0.9 of a card",
+        type=_fraction,
+        metavar="FRACTION",
+    )
+    add("--max-total-tokens", "a cap on each attention group's KV pool", type=_count)
+    add("--max-running-requests", "over all attention groups; unset is 256 a group", type=_count)
+    add(
+        "--chunked-prefill-size",
+        "tokens a step; -1 is the context length",
+        type=_chunk,
+        default=8192,
+    )
+    add("--page-size", "tokens in a KV page", type=_count, default=16)
+    add("--disable-radix-cache", "never reuse a prefix")
+
+    add = group("parallelism")
+    add("--tp-size --tp --tensor-parallel-size", "the number of ranks", type=_count, default=1)
+    add("--dp-size --dp --data-parallel-size", "with --enable-dp-attention", type=_count, default=1)
+    add("--enable-dp-attention", "form --dp-size attention groups")
+    add("--attn-dp-size", "the number of attention groups: the two flags above in one", type=_count)
+    add("--ep-size --ep --expert-parallel-size", "ways to split by expert", type=_count, default=1)
+    add("--moe-dense-tp-size", "1 replicates dense MLPs instead of splitting them", type=_count)
+    add("--enable-dp-lm-head", "accepted: the LM head is always split inside a group")
+    add("--gpu-ids", "one a rank; a repeated id shares that card", type=_gpu_ids, metavar="0,0,1,1")
+
+    add = group("graphs and kernels")
+    add(
+        "--graph-backend",
+        "auto is cuda on a GPU and off on a CPU; static pads like cuda but records nothing",
+        choices=["auto", "cuda", "static", "off"],
+        default="auto",
+    )
+    add("--cuda-graph-bs --cuda-graph-bs-decode", "batch sizes to capture", type=_count, nargs="+")
+    add("--cuda-graph-max-bs --cuda-graph-max-bs-decode", "the largest of them", type=_count)
+    add("--disable-cuda-graph --disable-decode-cuda-graph", "the same as --graph-backend off")
+    add(
+        "--attention-backend",
+        "for prefill on a GPU; auto is flashinfer for the shapes that it has",
+        choices=["auto", "flashinfer", "triton"],
+        default="auto",
+    )
+    return parser
+
+
+def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
+    return build_parser().parse_args(argv)
+
+
+def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:
+    """Parse `tp_size=2` as `--tp-size 2`, so that both get the same checks."""
+    argv = []
+    for name, value in keywords.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            argv.append(flag)
+        elif isinstance(value, list | tuple):
+            items = [str(item) for item in value]
+            argv += [flag, ",".join(items)] if name == "gpu_ids" else [flag, *items]
+        elif value is not None and value is not False:
+            argv.append(f"{flag}={value}")
+    return parse_flags(argv)

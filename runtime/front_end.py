@@ -1,0 +1,197 @@
+"""Takes checked requests to the ranks and brings their tokens back. HTTP and `Engine` share it."""
+
+import asyncio
+import itertools
+import logging
+import random
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from distributed.errors import StartupError
+from model_executor.checkpoint import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, fetch
+from model_executor.config import ExecutorConfig
+from model_executor.models.registry import read_model_spec
+from model_executor.phases import phase
+from runtime.config import executor_config
+from runtime.errors import RequestError
+from runtime.generation import Finish, Generation, Job
+from runtime.messages import Abort, Setup, Submit
+from runtime.rank_link import RankLink
+from runtime.request import GenerationRequest, RequestLimits
+from runtime.routing import Router
+from runtime.server_info import describe_server
+from runtime.text.stream import TextStream
+from runtime.text.tokenizer import Tokenizer
+from runtime.threads import in_thread
+from scheduler.requests import Progress
+
+logger = logging.getLogger(__name__)
+
+
+class FrontEnd:
+    """It lives on one event loop, and all of its methods are called there."""
+
+    def __init__(self, flags: Namespace) -> None:
+        self.model_name: str = flags.served_model_name or flags.model_path
+        self.tokenizer: Tokenizer | None = None
+        # Settled with the cause, if the ranks fail.
+        self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._flags = flags
+        self._unavailable: str | None = "the server is starting"
+        self._link: RankLink | None = None
+        self._live: dict[int, Generation] = {}
+        self._idle = asyncio.Event()
+        self._ids = itertools.count()
+        self._seeds = random.Random(flags.random_seed)
+
+    async def start(self) -> None:
+        """Return when ready to serve, or raise `StartupError`. Call `close` either way."""
+        starting: asyncio.Future[Any] = asyncio.ensure_future(self._start())
+        try:
+            await asyncio.wait([starting, self.failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            starting.cancel()
+        if self.failure.done():
+            raise StartupError(self.failure.result())
+        starting.result()
+
+    def close(self) -> None:
+        self._stop_serving("the server has stopped", status=503)
+        if self._link is not None:
+            self._link.close()
+
+    def require_ready(self) -> RankLink:
+        if self._unavailable or self._link is None:
+            raise RequestError(self._unavailable or "", status=503)
+        return self._link
+
+    @contextmanager
+    def submit(self, requests: Sequence[GenerationRequest]) -> Iterator[Job]:
+        """Start all of `requests`, or refuse them all. Leaving aborts any that still run."""
+        link = self.require_ready()
+        specs = [
+            self._limits.check(request, next(self._ids), self._seeds.getrandbits(64))
+            for request in requests
+        ]
+        job, by_group = Job(), defaultdict(list)
+        for request, spec in zip(requests, specs, strict=True):
+            group = self._router.assign(request.prompt_ids, request.group)
+            text = (
+                None
+                if self.tokenizer is None
+                else TextStream(
+                    self.tokenizer, request.stop, request.keep_stop, request.skip_special_tokens
+                )
+            )
+            self._live[spec.id] = Generation(job, spec.id, group, request, text)
+            by_group[group].append(spec)
+        for group, submitted in by_group.items():
+            link.send(group, Submit(submitted))
+        try:
+            yield job
+        finally:
+            self._abort(job.generations, Finish("abort"))
+
+    def abort(self, rid: str | None, abort_all: bool) -> None:
+        if not (rid or abort_all):
+            raise RequestError("give a request's id, or set abort_all", "rid")
+        chosen = [live for live in self._live.values() if abort_all or live.request.rid == rid]
+        self._abort(chosen, Finish("abort"))
+
+    async def flush_cache(self, timeout: float = 0) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self._live:
+                    self._idle.clear()
+                    await self._idle.wait()
+        if self._live:
+            raise RequestError(f"the cache was not flushed: {len(self._live)} requests are live")
+        link = self.require_ready()
+        self._router.forget()
+        await link.inquire(flush_cache=True)
+
+    async def server_info(self) -> dict[str, Any]:
+        statuses = await self.require_ready().inquire()
+        return describe_server(self._flags, self.config, self._ready, statuses)
+
+    async def _start(self) -> None:
+        started, flags = time.monotonic(), self._flags
+        with phase("Fetching the model"):
+            self.config = config = await in_thread(_fetch_model, flags)
+        setup = Setup(config, flags.log_level)
+        self._link = RankLink(setup, self._on_progress, self._on_failure)
+        eos_token_ids = set(config.model.eos_token_ids)
+        if not flags.skip_tokenizer_init:
+            with phase("Loading the tokenizer"):
+                path = flags.tokenizer_path or flags.model_path
+                folder = await in_thread(
+                    fetch, path, TOKENIZER_FILES + ["*.py"] * flags.trust_remote_code
+                )
+                self.tokenizer = await in_thread(
+                    Tokenizer, folder, flags.trust_remote_code, config.limits.context_length
+                )
+            eos_token_ids |= self.tokenizer.eos_token_ids
+        ready = await self._link.ready()
+        self._ready, limits = ready[0], config.limits
+        page_counts = [leader.page_count for leader in ready[:: config.topology.attn_tp_size]]
+        self._router = Router(page_counts, limits.page_size, limits.radix_cache)
+        self._limits = RequestLimits(
+            vocab_size=config.model.vocab_size,
+            context_length=limits.context_length,
+            pool_tokens=min(page_counts) * limits.page_size,
+            group_count=len(page_counts),
+            eos_token_ids=frozenset(i for i in eos_token_ids if 0 <= i < config.model.vocab_size),
+            has_tokenizer=self.tokenizer is not None,
+        )
+        self._unavailable = None
+        logger.info("Start-up took %.2f s", time.monotonic() - started)
+
+    def _on_progress(self, tokens: list[Progress]) -> None:
+        for progress in tokens:
+            generation = self._live.get(progress.request_id)
+            if generation is not None and (finish := generation.add(progress)):
+                if progress.finish:
+                    self._end(generation, finish)
+                else:  # A stop string, which the scheduler knows nothing of.
+                    self._abort([generation], finish)
+
+    def _on_failure(self, cause: str) -> None:
+        self._stop_serving(cause, status=500)
+        self.failure.set_result(cause)
+
+    def _stop_serving(self, cause: str, status: int) -> None:
+        if not self.failure.done():
+            self._unavailable = cause
+        self._abort(
+            list(self._live.values()), Finish("abort", error=RequestError(cause, status=status))
+        )
+
+    def _abort(self, generations: Iterable[Generation], finish: Finish) -> None:
+        by_group = defaultdict(list)
+        for generation in generations:
+            if generation.finish is None:
+                by_group[generation.group].append(generation.id)
+                self._end(generation, finish)
+        if self._link is not None:
+            for group, ids in by_group.items():
+                self._link.send(group, Abort(ids))
+
+    def _end(self, generation: Generation, finish: Finish) -> None:
+        generation.end(finish)
+        del self._live[generation.id]
+        self._router.release(generation.group, len(generation.request.prompt_ids))
+        if not self._live:
+            self._idle.set()
+
+
+def _fetch_model(flags: Namespace) -> ExecutorConfig:
+    config = executor_config(flags, read_model_spec(fetch(flags.model_path, CONFIG_FILES)))
+    if flags.load_format == "dummy":
+        return config
+    return msgspec.structs.replace(config, checkpoint=str(fetch(flags.model_path, WEIGHT_FILES)))

@@ -1,0 +1,16 @@
+"""Logging for the front end and the ranks."""
+
+import logging
+
+PACKAGES = ("distributed", "graph_runner", "launch", "model_executor", "runtime", "scheduler")
+
+
+def configure_logging(level: str, source: str) -> None:
+    """Send this project's logs to stderr, leaving a host program's own loggers alone."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"[%(asctime)s {source}] %(message)s", "%H:%M:%S"))
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.setLevel(level.upper())
+        logger.handlers = [handler]
+        logger.propagate = False

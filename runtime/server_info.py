@@ -1,0 +1,53 @@
+"""The body of `/server_info`."""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from model_executor.config import ExecutorConfig
+from runtime.messages import Ready, Status
+
+
+def describe_server(
+    flags: Namespace, config: ExecutorConfig, ready: Ready, statuses: Sequence[Status]
+) -> dict[str, Any]:
+    topology, limits = config.topology, config.limits
+    pools = [status.load.max_total_num_tokens for status in statuses]
+    by_runner = zip(*(status.counters for status in statuses), strict=True)
+    capture_plans = [
+        {
+            **msgspec.structs.asdict(plan),
+            "capture_bs": list(plan.capture_bs),
+            "replays": _total(group.replays for group in counters),
+            "batch_sizes": _total(group.batch_sizes for group in counters),
+            "eager_steps": sum(group.eager_steps for group in counters),
+        }
+        for plan, counters in zip(ready.capture_plans, by_runner, strict=True)
+    ]
+    return {
+        **vars(flags),
+        **ready.resolved_flags,
+        "served_model_name": flags.served_model_name or flags.model_path,
+        "tokenizer_path": flags.tokenizer_path or flags.model_path,
+        "context_length": limits.context_length,
+        "chunked_prefill_size": limits.chunk_size,
+        "max_running_requests": limits.max_running_requests * topology.dp_size,
+        "attn_dp_size": topology.dp_size,
+        "vocab_size": config.model.vocab_size,
+        "max_total_num_tokens": min(pools),
+        "total_kv_tokens": sum(pools),
+        "capture_plans": capture_plans,
+        "internal_states": [
+            {"dp_rank": status.group, **msgspec.structs.asdict(status.load)} for status in statuses
+        ],
+    }
+
+
+def _total(counts: Iterable[dict[int, int]]) -> dict[str, int]:
+    total: Counter[int] = Counter()
+    for count in counts:
+        total.update(count)
+    return {str(size): total[size] for size in sorted(total)}

@@ -1,0 +1,54 @@
+"""One generation's text, token by token. Streamed and unstreamed answers both come from here."""
+
+import codecs
+from collections.abc import Sequence
+
+from runtime.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    """Releases text once it is whole characters that cannot be the start of a stop string."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], keep_stop: bool, skip_special: bool
+    ) -> None:
+        self.matched: str | None = None
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._skipped = tokenizer.special_ids if skip_special else set()
+        self._decoder = _Utf8Decoder("replace")
+        self._held = ""
+
+    def add(self, token_id: int, may_stop: bool = True) -> str:
+        if token_id in self._skipped:
+            return ""
+        fresh = self._decoder.decode(self._tokenizer.token_bytes(token_id))
+        if not self._stops:
+            return fresh
+        text, seen = self._held + fresh, len(self._held)
+        starts = {stop: text.find(stop, max(seen - len(stop) + 1, 0)) for stop in self._stops}
+        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
+        if found and may_stop:
+            end, start, self.matched = min(found)  # The first to be complete, however it was cut.
+            return text[: end if self._keep_stop else start]
+        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return (
+            "" if self.matched is not None else self._held + self._decoder.decode(b"", final=True)
+        )
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` starts that could still grow into `stop`."""
+    start = max(len(text) - len(stop) + 1, 0)
+    while (start := text.find(stop[0], start)) >= 0:
+        if stop.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)
