@@ -58,22 +58,22 @@ class Agreement:
         self._peers: Outbox[StepRecord] = Outbox(*addresses[:group], *addresses[group + 1 :])
         self._group = group
         self._group_count = len(addresses)
-        self._step = 0
+        self.steps = 0  # Agreed so far.
         # A peer that has heard from everyone may already be one step ahead.
         self._heard: defaultdict[int, dict[int, StepNeed]] = defaultdict(dict)
 
     def peer_is_waiting(self) -> bool:
         """Whether another leader has opened the next step."""
-        return self._step in self._heard or self.inbox.has_message()
+        return self.steps in self._heard or self.inbox.has_message()
 
     def exchange(self, need: StepNeed) -> list[StepNeed]:
         """Publish this group's need, and return every group's."""
-        self._peers.send(StepRecord(self._step, self._group, need))
-        needs = self._heard[self._step]
+        self._peers.send(StepRecord(self.steps, self._group, need))
+        needs = self._heard[self.steps]
         needs[self._group] = need
         while len(needs) < self._group_count:
             record = self.inbox.receive()
             self._heard[record.step][record.group] = record.need
-        del self._heard[self._step]
-        self._step += 1
+        del self._heard[self.steps]
+        self.steps += 1
         return [needs[group] for group in range(self._group_count)]

@@ -1,5 +1,7 @@
 """The main loop of an attention group's first rank: receive, schedule, agree, run, report."""
 
+import logging
+
 from distributed.agreement import Agreement, StepNeed
 from distributed.transport import Inbox, Outbox, wait_for_any
 from model_executor.executor import Executor
@@ -16,6 +18,8 @@ from runtime.messages import (
 )
 from scheduler.scheduler import Scheduler
 from scheduler.step_plan import StepPlan
+
+logger = logging.getLogger(__name__)
 
 
 class Leader:
@@ -57,6 +61,13 @@ class Leader:
         work = plan or StepPlan()
         needs = self._agreement.exchange(StepNeed(work.token_count, uniform=not work.chunks))
         shape = self._executor.decide(needs)
+        logger.debug(
+            "Step %d: %d decoding, %d prefilling, %s",
+            self._agreement.steps,
+            len(work.decode_rows),
+            len(work.chunks),
+            shape,
+        )
         self._followers.send(RunStep(work, shape))
         if plan:
             return self._executor.submit(plan, shape)

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -20,8 +21,23 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("llama") is a random checkpoint of that family, with its transformers model."""
-    from functools import cache
-
     from tiny_models import save_tiny_model
 
     return cache(lambda name: save_tiny_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The real SmolLM2-135M-Instruct in transformers, in float32."""
+    from server_process import SMOLLM
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="session")
+def smollm_tokenizer():
+    from server_process import SMOLLM
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOLLM)

@@ -1,6 +1,7 @@
 """Comparing an engine's answers with transformers."""
 
 import random
+import time
 
 import torch
 from tiny_models import VOCAB
@@ -76,6 +77,14 @@ def half_precision_errors(exact_model, half_model, prompts, results):
         ours.append(logprobs - exact)
         theirs.append(half - exact)
     return torch.cat(ours).abs(), torch.cat(theirs).abs()
+
+
+def within_seconds(seconds, condition):
+    """Wait for `condition`. The limit only ends a test that would otherwise hang."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
 
 
 def is_clean(info):

@@ -20,20 +20,19 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
-    swap: bool = True
 
 
 def choose_tilings(pairs_per_expert: float, item_size: int) -> tuple[Tiling, Tiling]:
-    """For the gated product and the down product."""
+    """For the gated product and the down product, as measured on an H100."""
     if item_size == 4:
-        return Tiling(16, 32, 32, 4, 2), Tiling(16, 32, 32, 4, 2)
-    if pairs_per_expert <= 10:
-        return Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 128, 4, 4)
-    if pairs_per_expert <= 24:
-        return Tiling(32, 64, 128, 4, 3), Tiling(32, 128, 64, 4, 4)
+        return (Tiling(16, 32, 32, 4, 2),) * 2
+    if pairs_per_expert <= 12:
+        return (Tiling(16, 64, 128, 4, 4),) * 2
+    if pairs_per_expert <= 26:
+        return (Tiling(32, 64, 128, 4, 3),) * 2
     if pairs_per_expert <= 56:
-        return Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)
-    return Tiling(128, 128, 64, 8, 4), Tiling(128, 256, 64, 8, 3)
+        return (Tiling(64, 64, 128, 4, 3),) * 2
+    return Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 64, 8, 3)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -41,7 +40,7 @@ def _expert_product(
     x_ptr, weights_ptr, out_ptr, counts_ptr, pairs_ptr, token_count,
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     GATED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, SWAP: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
 ):  # fmt: skip
     """One row of `out` for each pair. GATED reads its token's row, else the pair's own."""
     experts = tl.arange(0, BLOCK_EXPERTS)
@@ -61,30 +60,20 @@ def _expert_product(
     x_ptrs = x_ptr + (pairs // TOP_K if GATED else pairs)[:, None] * INPUTS + inputs[None, :]
     matrix = weights_ptr + expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS * INPUTS
     weight_ptrs = matrix + (outputs % OUTPUTS)[:, None] * INPUTS + inputs[None, :]
-    if SWAP:
-        result = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
-    else:
-        result = tl.zeros([BLOCK_PAIRS, BLOCK_OUT], tl.float32)
+    # The weights are the left operand: Hopper's fastest product needs 64 rows on that side.
+    result = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
     up = tl.zeros_like(result)
     for start in range(0, INPUTS, BLOCK_IN):
         inside = (inputs < (BLOCK_IN if INPUTS % BLOCK_IN == 0 else INPUTS - start))[None, :]
-        x = tl.load(x_ptrs + start, present[:, None] & inside, 0.0)
+        x = tl.trans(tl.load(x_ptrs + start, present[:, None] & inside, 0.0))
         weight = tl.load(weight_ptrs + start, inside, 0.0)
-        if SWAP:
-            result = tl.dot(weight, tl.trans(x), result, input_precision="ieee")
-        else:
-            result = tl.dot(x, tl.trans(weight), result, input_precision="ieee")
+        result = tl.dot(weight, x, result, input_precision="ieee")
         if GATED:
             weight = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, inside, 0.0)
-            if SWAP:
-                up = tl.dot(weight, tl.trans(x), up, input_precision="ieee")
-            else:
-                up = tl.dot(x, tl.trans(weight), up, input_precision="ieee")
+            up = tl.dot(weight, x, up, input_precision="ieee")
     if GATED:
         result *= tl.sigmoid(result) * up
-    result = result.to(out_ptr.dtype.element_ty)
-    if SWAP:
-        result = tl.trans(result)
+    result = tl.trans(result.to(out_ptr.dtype.element_ty))
     targets = out_ptr + pairs[:, None] * OUTPUTS + outputs[None, :]
     tl.store(targets, result, present[:, None] & (outputs < OUTPUTS)[None, :])
 
@@ -123,7 +112,7 @@ def expert_product(
     _expert_product[(ceil_div(outputs, tiling.outputs), most_tiles)](
         x, weights, out, routes.counts, routes.pairs, tokens,
         experts, outputs, inputs, gated, top_k, block_for(experts),
-        tiling.pairs, tiling.outputs, tiling.inputs, tiling.swap,
+        tiling.pairs, tiling.outputs, tiling.inputs,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

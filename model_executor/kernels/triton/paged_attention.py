@@ -33,12 +33,13 @@ class Launch(NamedTuple):
     programs: int  # How many fill the card.
 
 
-def choose_launch(heads: HeadLayout, tile_rows: int, item_size: int) -> Launch:
-    dim = block_for(heads.cache.key_dim)
+def choose_launch(heads: HeadLayout, tile_rows: int) -> Launch:
+    """As measured on an H100."""
+    item_size = heads.dtype.itemsize
     if not heads.cache.value_dim:
-        return Launch(16, 32 if item_size == 2 else 16, 4, 3, 264)
-    rows = min(block_for(tile_rows, at_least=16), 64)
-    return Launch(rows, max(min(16384 // (dim * item_size), 64), 16), 4, 3, 528)
+        return Launch(16, 64 if item_size == 2 else 16, 8, 2, 132)
+    keys = 16384 // (block_for(heads.cache.key_dim) * item_size)
+    return Launch(min(block_for(tile_rows, at_least=16), 64), max(min(keys, 64), 16), 4, 2, 264)
 
 
 @triton.jit(do_not_specialize=["tile_count", "table_stride"])
@@ -140,7 +141,7 @@ def _merge_splits(
 def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     tile_count, kv_heads = len(tiles.starts) - 1, heads.cache.heads
     group = heads.query_heads // kv_heads
-    launch = choose_launch(heads, tiles.width * group, heads.dtype.itemsize)
+    launch = choose_launch(heads, tiles.width * group)
     item_programs = kv_heads * ceil_div(tiles.width * group, launch.rows)
     spare_items = launch.programs // item_programs if tiles.width <= WIDEST_SPLIT_TILE else 0
     plan = plan_splits(tiles, heads.window, spare_items)

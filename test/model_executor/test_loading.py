@@ -1,0 +1,143 @@
+"""Reading config.json and checkpoints."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from in_process import config_for
+from safetensors.torch import load_file, save_file
+
+from distributed.errors import StartupError
+from distributed.topology import Topology
+from model_executor.checkpoint import WEIGHT_FILES, fetch
+from model_executor.devices import select_device
+from model_executor.kernels.reference.suite import Kernels
+from model_executor.layers.decoder import Decoder
+from model_executor.models.registry import read_model_spec
+from model_executor.models.splitting import check_split
+from model_executor.weights import Weights
+
+NORM = "model.norm.weight"
+
+
+def build(folder, topology=None, rank=0):
+    spec, weights = read_model_spec(folder), Weights(torch.float32, torch.device("cpu"))
+    Decoder(spec, 16, (topology or Topology()).placement(rank), weights, Kernels())
+    return spec, weights
+
+
+def load(folder, *placement):
+    """The bytes read."""
+    spec, weights = build(folder, *placement)
+    return list(weights.load(folder, spec.unused_prefixes))[-1]
+
+
+@pytest.fixture
+def edited(tiny, tmp_path):
+    def edit(family, tensors=None, config=None):
+        folder = shutil.copytree(tiny(family).path, tmp_path / family)
+        if tensors:
+            stored = load_file(folder / "model.safetensors") | tensors
+            save_file(
+                {k: v.clone() for k, v in stored.items() if v is not None},
+                folder / "model.safetensors",
+            )
+        settings = json.loads((folder / "config.json").read_text()) | (config or {})
+        (folder / "config.json").write_text(json.dumps(settings))
+        return folder
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({NORM: None}, f"lacks '{NORM}'"),
+        ({"model.extra": torch.ones(1)}, "nothing reads: 'model.extra'"),
+        ({NORM: torch.ones(3)}, r"has shape \(3,\), but config.json implies \(64,\)"),
+        ({NORM: torch.ones(64, dtype=torch.int8)}, "stored as I8"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_its_config_is_refused(edited, tensors, cause):
+    with pytest.raises(StartupError, match=cause):
+        load(edited("llama", tensors))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("qwen2", "lm_head.weight"),
+        ("deepseek_v3", "model.layers.2.eh_proj.weight"),
+    ],
+)
+def test_tensors_known_to_be_harmless_are_skipped(tiny, edited, family, name):
+    assert load(edited(family, {name: torch.ones(4)})) == load(tiny(family).path)
+
+
+def test_a_missing_file_is_named(edited):
+    folder = edited("qwen3")
+    shard = sorted(folder.glob("model-*"))[1]
+    shard.unlink()
+    with pytest.raises(StartupError, match=f"{shard.name} is missing"):
+        load(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(StartupError, match="has neither"):
+        load(folder)
+    with pytest.raises(StartupError, match="is not a folder"):
+        fetch(str(folder / "elsewhere"), WEIGHT_FILES)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "unknown architecture.*GPT2LMHeadModel.*LlamaForCausalLM",
+        ),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(edited, config, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_model_spec(edited("llama", config=config))
+
+
+def test_old_and_new_spellings_of_rope_agree_and_so_does_a_windows_file(tiny, edited):
+    rope = dict(tiny("qwen3").model.config.rope_parameters)
+    rope["type"] = rope.pop("rope_type")
+    old = {"rope_parameters": None, "rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    folder = edited("qwen3", config=old)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert read_model_spec(folder) == read_model_spec(tiny("qwen3").path)
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_each_rank_reads_only_its_own_slice(tiny, ep_size):
+    folder = tiny("mixtral").path
+    shares = [load(folder, Topology(2, 1, ep_size), rank) for rank in range(2)]
+    assert shares == pytest.approx([load(folder) / 2] * 2, rel=0.01)
+
+
+def test_experts_that_cannot_be_split_are_refused_with_sizes_that_can(tiny):
+    with pytest.raises(StartupError, match=r"4 experts cannot be split 8 ways.*--ep-size 4"):
+        check_split(read_model_spec(tiny("mixtral").path), Topology(8, 8, 8))
+
+
+def test_each_rank_selects_its_own_card(tiny, monkeypatch):
+    def cards(**flags):
+        config = config_for(tiny("llama").path, device="cuda", tp_size=4, **flags)
+        return [select_device(config, rank).index for rank in range(4)]
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert cards() == [0, 1, 2, 3]
+    assert cards(gpu_ids=[3, 3, 1, 1]) == [3, 3, 1, 1]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(
+        StartupError, match="only 2 can be seen; use --tp-size 2, or --gpu-ids 0,0,1,1"
+    ):
+        cards()

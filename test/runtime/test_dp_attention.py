@@ -1,0 +1,107 @@
+"""Two attention groups that share their experts."""
+
+import itertools
+import re
+import time
+from collections import defaultdict
+
+import psutil
+import pytest
+from oracle import assert_matches, generate, greedy, is_clean, random_prompts, within_seconds
+from server_process import Server, events
+
+from runtime import Engine
+
+MODES = {(0, 0): "idle", (0, 1): "prefill", (1, 0): "decode", (1, 1): "mixed"}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    flags = "--tp 4 --dp 2 --enable-dp-attention --enable-dp-lm-head --chunked-prefill-size 4"
+    more = "--graph-backend static --cuda-graph-bs 1 4 --device cpu --skip-tokenizer-init"
+    with Server(
+        tiny("mixtral").path, *flags.split(), *more.split(), "--log-level", "debug"
+    ) as process:
+        yield process.ready()
+
+
+def logged_pairings(log):
+    steps = defaultdict(dict)
+    pattern = r"rank (\d)\] Step (\d+): (\d+) decoding, (\d+) prefilling, (.*)"
+    for rank, step, decoding, prefilling, shape in re.findall(pattern, log):
+        steps[step][rank] = (MODES[int(decoding) > 0, int(prefilling) > 0], shape)
+    assert all(step["0"][1] == step["2"][1] for step in steps.values()), "the leaders disagreed"
+    return {(step["0"][0], step["2"][0]) for step in steps.values()}
+
+
+def test_every_pairing_of_idle_prefill_decode_and_mixed_gives_right_results(server, tiny):
+    pairings = list(itertools.product(MODES, repeat=2))[1:]
+    for seed, pairing in enumerate(pairings):
+        decoders = [group for group, (decodes, _) in enumerate(pairing) if decodes]
+        prefillers = [group for group, (_, prefills) in enumerate(pairing) if prefills]
+        streams = []
+        for group in decoders:
+            body = {
+                "input_ids": [seed, group],
+                "sampling_params": greedy(250),
+                "routed_dp_rank": group,
+            }
+            scoring = {"return_logprob": True, "top_logprobs_num": 3, "token_ids_logprob": [1]}
+            streams.append(events(server.open("/generate", body | scoring | {"stream": True})))
+            next(streams[-1])
+        if prompts := random_prompts(*[30] * len(prefillers), seed=seed):
+            results = generate(server, prompts, 2, routed_dp_rank=prefillers)
+            assert [result["meta_info"]["dp_rank"] for result in results] == prefillers
+            assert_matches(tiny("mixtral").model, prompts, results)
+        for stream in streams:
+            next(stream)
+        server.open("/abort_request", {"abort_all": True})
+        for group, stream in zip(decoders, streams, strict=True):
+            assert_matches(tiny("mixtral").model, [[seed, group]], list(stream)[-1:])
+        within_seconds(20, lambda: is_clean(server.call("/server_info")))
+    assert logged_pairings(server.log) == {(MODES[a], MODES[b]) for a, b in pairings}
+
+
+@pytest.mark.parametrize("group", [0, 1])
+def test_one_group_can_take_all_the_load(server, tiny, group):
+    prompts = random_prompts(3, 9, 4, 6, 2, 11, seed=100 + group)
+    assert_matches(
+        tiny("mixtral").model, prompts, generate(server, prompts, 6, routed_dp_rank=group)
+    )
+
+
+def test_a_seeded_request_draws_the_same_tokens_on_either_group_and_in_any_batch(server):
+    def draw(seeds, group):
+        params = [{"max_new_tokens": 8, "top_p": 0.9, "sampling_seed": seed} for seed in seeds]
+        results = server.generate(
+            input_ids=[[7, 8]] * len(seeds), sampling_params=params, routed_dp_rank=group
+        )
+        return [result["output_ids"] for result in results]
+
+    (alone,), (other, batched, _) = draw([5], 0), draw([6, 5, None], 1)
+    assert alone == batched != other
+
+
+def test_a_request_goes_to_the_group_that_has_its_prefix(server):
+    for group, prompt in enumerate(random_prompts(20, 20, seed=200)):
+        generate(server, [prompt], 1, routed_dp_rank=group)
+        meta = generate(server, [[*prompt, 1]], 1)[0]["meta_info"]
+        assert (meta["dp_rank"], meta["cached_tokens"]) == (group, 16)
+
+
+def test_an_idle_server_does_not_spin(server):
+    processes, seconds = [psutil.Process(server.process.pid), *server.ranks], 3
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(seconds)
+    used = [sum(p.cpu_times()[:2]) - start for p, start in zip(processes, before, strict=True)]
+    print(used)
+    assert len(used) == 5 and max(used) < 0.02 * seconds
+
+
+def test_four_groups_hold_four_times_the_tokens_of_one_for_a_latent_cache(tiny):
+    def tokens(groups):
+        flags = {"device": "cpu", "skip_tokenizer_init": True, "mem_fraction_static": 0.05}
+        with Engine(tiny("deepseek_v3").path, tp_size=4, attn_dp_size=groups, **flags) as engine:
+            return engine.server_info()["total_kv_tokens"]
+
+    assert tokens(4) / tokens(1) == pytest.approx(4, rel=0.01)

@@ -1,0 +1,137 @@
+"""Starting, failing and stopping."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from oracle import greedy, within_seconds
+from server_process import Server, events
+
+QUIET = ["--skip-tokenizer-init", "--device", "cpu", "--log-level", "error"]
+TWO_GROUPS = ["--skip-tokenizer-init", "--device", "cpu", "--tp", 2, "--attn-dp-size", 2]
+
+
+def failure_line(model, *flags):
+    with Server(model, *flags) as server:
+        assert server.process.wait(120) == 1
+        (line,) = server.log.splitlines()
+        return line
+
+
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+        (["--tp-size", "0"], "expected a positive integer, got '0'"),
+        (["--cuda-graph-bs", "1", "-2"], "--cuda-graph-bs"),
+        (["--context-length", "257"], "exceeds the model's 256"),
+        (["--dp-size", "2"], "--enable-dp-attention"),
+        (["--tp", "4", "--attn-dp-size", "3"], "use --dp-size 2 or 4, or --tp-size 6"),
+        (["--tp", "3"], "use --tp-size 2 or 4, or --attn-dp-size 3"),
+        (["--tp", "2", "--ep-size", "2"], "needs a model with experts"),
+        (["--tp", "2", "--gpu-ids", "0"], "--gpu-ids"),
+        (["--graph-backend", "cuda"], "needs a CUDA device"),
+    ],
+)
+def test_a_bad_flag_ends_start_up_with_one_line(tiny, flags, cause):
+    assert cause in failure_line(tiny("llama").path, *QUIET, *flags)
+
+
+def test_a_busy_port_ends_start_up_with_one_line(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in failure_line(
+            tiny("llama").path, "--port", port
+        )
+
+
+def test_a_damaged_checkpoint_ends_every_rank_with_one_line(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama").path, tmp_path / "model")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert f"{weights} is missing or damaged" in failure_line(folder, *QUIET, "--tp", 2)
+
+
+def test_a_missing_tokenizer_names_the_flags_that_help(tiny):
+    assert "--skip-tokenizer-init" in failure_line(tiny("llama").path, "--log-level", "error")
+
+
+def test_help_imports_neither_torch_nor_the_http_stack():
+    command = [sys.executable, "-X", "importtime", "-m", "runtime.launch_server", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--model-path" in result.stdout and "argparse" in imported
+    assert not imported & {"torch", "transformers", "aiohttp", "numpy"}
+
+
+def test_a_killed_rank_fails_requests_and_ends_the_server(tiny):
+    with Server(tiny("mixtral").path, *TWO_GROUPS) as server:
+        ranks = server.ready().ranks
+        body = {"input_ids": [[1]] * 2000, "sampling_params": greedy(250), "stream": True}
+        stream = events(server.open("/generate", body))
+        next(stream)
+        ranks[1].kill()
+        assert "rank 1 was killed by signal 9" in list(stream)[-1]["error"]["message"]
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith("error: rank 1 was killed")
+        assert all_gone(ranks)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize("when", ["loading", "serving"])
+def test_ranks_and_sockets_go_with_the_launcher(tiny, when, number, code):
+    with Server(tiny("llama").path, *TWO_GROUPS) as server:
+        if when == "serving":
+            server.ready()
+        within_seconds(60, lambda: len(server.ranks) == 2 and server.ranks[1].cmdline()[-1] == "1")
+        ranks = server.ranks
+        sockets = Path(ranks[0].cmdline()[-2])
+        server.process.send_signal(number)
+        assert server.process.wait(60) == code
+        within_seconds(60, lambda: all_gone(ranks))
+        assert not sockets.exists()
+        assert "Traceback" not in server.log
+
+
+def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(Path(__file__).parents[2], source, ignore=ignored)
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--target",
+        site,
+        source,
+    ]
+    subprocess.run(install, check=True)
+    assert not (site / "test").exists()
+    config = json.loads((site / "benchmark/data/models/qwen3-0.6b/config.json").read_text())
+    assert config["model_type"] == "qwen3"
+    # `python -m` looks in the working directory first, so this runs the installed copy.
+    with Server(tiny("llama").path, "--skip-tokenizer-init", cwd=site) as server:
+        assert (
+            len(server.ready().generate(input_ids=[1], sampling_params=greedy(3))["output_ids"])
+            == 3
+        )
+        assert server.ranks[0].environ()["PYTHONPATH"].startswith(str(site))
