@@ -9,20 +9,31 @@ import msgspec
 from distributed.topology import round_up
 from distributed.transport import Inbox, Outbox
 
+# Below this many tokens a group, launching kernels costs more than gathering padding does.
+LARGE_BUCKET = 512
+PADDED_SHARE = 0.9
+
 
 class StepNeed(msgspec.Struct, frozen=True, array_like=True):
-    """What one group wants to run. An idle group has no rows and is uniform."""
+    """What one group has to run. Both are 0 for an idle group."""
 
-    rows: int
-    uniform: bool  # It only decodes, so it votes for the decode graph.
+    decodes: int
+    prefill_tokens: int
 
 
-class StepShape(msgspec.Struct, frozen=True, array_like=True):
-    """How a step runs. The tuples have an entry for each group that takes part."""
+class StepShape(msgspec.Struct, frozen=True):
+    """How a forward runs. The tuples have an entry for each group that takes part.
+
+    It is a pure function of the needs, so every rank reaches the same one.
+    """
 
     replay: bool
     real_rows: tuple[int, ...]
     padded_rows: tuple[int, ...]
+
+    @classmethod
+    def full(cls, rows: int, groups: int) -> "StepShape":
+        return cls(True, (rows,) * groups, (rows,) * groups)
 
     @property
     def packed(self) -> bool:
@@ -30,17 +41,32 @@ class StepShape(msgspec.Struct, frozen=True, array_like=True):
         return len(set(self.padded_rows)) > 1
 
 
-def decide_step(needs: Sequence[StepNeed], capture_bs: Sequence[int], align: int) -> StepShape:
-    """The shape of a step. It is pure, so every leader reaches the same answer."""
-    real = tuple(need.rows for need in needs)
-    fitting = bisect_left(capture_bs, max(real))
-    if fitting < len(capture_bs) and all(need.uniform for need in needs):
-        return StepShape(True, real, (capture_bs[fitting],) * len(needs))
+def uniform_shape(
+    needs: Sequence[StepNeed], width: int, buckets: Sequence[int]
+) -> StepShape | None:
+    """The full graph that holds the busiest group's requests, unless some group prefills."""
+    fitting = bisect_left(buckets, max(need.decodes for need in needs))
+    if fitting == len(buckets) or any(need.prefill_tokens for need in needs):
+        return None
+    real = tuple(need.decodes * width for need in needs)
+    return StepShape(True, real, (buckets[fitting] * width,) * len(needs))
+
+
+def mixed_shape(
+    needs: Sequence[StepNeed], width: int, buckets: Sequence[int], align: int
+) -> StepShape:
+    """The breakable graph that holds the busiest group's tokens, or else an eager shape."""
+    real, groups = tuple(need.decodes * width + need.prefill_tokens for need in needs), len(needs)
+    # A padded gather moves D * max rows; a packed one is an all-reduce, which moves 2 * sum.
+    if (fitting := bisect_left(buckets, max(real))) < len(buckets):
+        bucket = buckets[fitting]
+        if groups == 1 or bucket <= LARGE_BUCKET or groups * bucket <= 2 * sum(real):
+            return StepShape(True, real, (bucket,) * groups)
     # An idle group runs padding rather than nothing, so no kernel ever sees zero rows.
     padded = tuple(round_up(max(rows, 1), align) for rows in real)
-    # A padded gather moves D * max rows; a packed one is an all-reduce, which moves 2 * sum.
-    if len(needs) * max(padded) <= 2 * sum(padded):
-        padded = (max(padded),) * len(needs)
+    # When the two move about the same, packing wins, since padding also costs arithmetic.
+    if groups * max(padded) < 2 * sum(real) * PADDED_SHARE:
+        padded = (max(padded),) * groups
     return StepShape(False, real, padded)
 
 

@@ -36,6 +36,10 @@ class Shard(NamedTuple):
         start = self.part * size + min(self.part, extra)
         return range(start * unit, (start + size + (self.part < extra)) * unit)
 
+    def width_span(self, width: int) -> range:
+        """Cut at multiples of 16 where it can be, which tensor cores need to run fast."""
+        return self.span(width, 16 if width % 16 == 0 and width >= 16 * self.parts else 1)
+
 
 class Topology(msgspec.Struct, frozen=True):
     tp_size: int = 1

@@ -1,13 +1,28 @@
-"""Ways to repeat a step: as a CUDA graph, or by calling it again."""
+"""Ways to repeat a step: as CUDA graphs, or by calling it again."""
 
 import gc
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from graph_runner.breaks import Breaks, Context, NoBreaks, Outputs
+
+
+class StaticBackend:
+    """Keeps the buckets, padding and static buffers but records nothing, so a CPU can test them."""
+
+    def capture(
+        self, step: Callable[[Breaks[Context]], Outputs], warm_up: Context
+    ) -> Callable[[Context], Outputs]:
+        step(NoBreaks(warm_up))
+        return lambda context: step(NoBreaks(context))
 
 
 class CudaGraphBackend:
-    """Graphs share one memory pool, so replays must not overlap.
+    """All segments of all buckets share one memory pool, so replays must not overlap.
 
     Capture runs on the current stream, which must not be the default one.
     """
@@ -15,25 +30,66 @@ class CudaGraphBackend:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        step()  # Compiling and lazy set-up cannot happen under capture.
+    def capture(
+        self, step: Callable[[Breaks[Context]], Outputs], warm_up: Context
+    ) -> Callable[[Context], Outputs]:
+        step(NoBreaks(warm_up))  # Compiling and lazy set-up cannot happen under capture.
         torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # A collection could free CUDA objects, which is illegal under capture.
-        gc.disable()
+        recording = _Recording(self._pool)
+        gc.disable()  # A collection could free CUDA objects, which is illegal under capture.
         try:
-            # NCCL's watchdog thread keeps polling events meanwhile.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-            step()
-            graph.capture_end()
+            recording.begin_segment()
+            try:
+                owned = step(recording)
+            finally:
+                recording.segments[-1].capture_end()
         finally:
             gc.enable()
-        return graph.replay
+        named_tuple: Callable[..., Outputs] = type(owned)
+        outputs = named_tuple(*map(_borrow, owned))
+        *segments, last = recording.segments
+        steps = list(zip(segments, recording.calls, strict=True))
+
+        def replay(context: Context) -> Outputs:
+            for segment, (function, tensors) in steps:
+                segment.replay()
+                function(context, *tensors)
+            last.replay()
+            return outputs
+
+        return replay
 
 
-class StaticBackend:
-    """Keeps the buckets, padding and static buffers but records nothing, so a CPU can test them."""
+class _Recording:
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self.segments: list[torch.cuda.CUDAGraph] = []
+        self.calls: list[tuple[Callable[..., None], list[Tensor | None]]] = []
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        step()
-        return step
+    def begin_segment(self) -> None:
+        self.segments.append(torch.cuda.CUDAGraph())
+        # NCCL's watchdog thread keeps polling events meanwhile.
+        self.segments[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def eager(self, function: Callable[..., None], *tensors: Any) -> None:
+        self.segments[-1].capture_end()
+        self.calls.append((function, [_borrow(tensor) for tensor in tensors]))
+        self.begin_segment()
+
+
+def _borrow(tensor: Tensor | None) -> Tensor | None:
+    """The same memory without owning it, so that later layers and buckets can reuse it.
+
+    The graphs keep the pool itself alive.
+    """
+    if tensor is None:
+        return None
+    storage = tensor.untyped_storage()
+    layout = {
+        "shape": (storage.nbytes(),),
+        "typestr": "|u1",
+        "data": (storage.data_ptr(), False),
+        "version": 2,
+    }
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=tensor.device)
+    return raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from distributed.agreement import StepShape
+from distributed.topology import round_up
 from graph_runner.plan import CapturePlan
 
 
@@ -18,29 +18,25 @@ def staged(values: NDArray[np.int32], device: torch.device) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def mark_real_rows(flags: NDArray[np.int32], shape: StepShape) -> None:
-    """Set the flag of each gathered row that is not padding. `flags` starts as zeros."""
-    start = 0
-    for real, padded in zip(shape.real_rows, shape.padded_rows, strict=True):
-        flags[start : start + real] = 1
-        start += padded
-
-
 class StaticBuffers:
+    """The reduction workspace, and `columns` int32 inputs that each have an entry for its rows."""
+
     def __init__(
-        self, plan: CapturePlan, hidden_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        plan: CapturePlan,
+        columns: int,
+        hidden_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         self.workspace = torch.zeros(plan.workspace_rows, hidden_size, dtype=dtype, device=device)
-        self.sampled = torch.zeros(plan.logits_rows, dtype=torch.int32, device=device)
-        # The two inputs are adjacent, so that one copy refreshes both.
-        sizes = [plan.workspace_rows, plan.capture_bs[-1]]
-        self._inputs = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        self.is_real, self.request_rows = self._inputs.split(sizes)
+        # Each column starts on a 16-byte boundary, or Triton would compile a variant.
+        length = round_up(plan.workspace_rows, 4)
+        self.inputs = torch.zeros(columns, length, dtype=torch.int32, device=device)
 
-    def refresh(self, request_rows: list[int], shape: StepShape) -> None:
-        """Write a step's inputs. All the rest becomes padding, which is table row 0."""
-        inputs = np.zeros(len(self._inputs), np.int32)
-        mark_real_rows(inputs, shape)
-        start = len(self.is_real)
-        inputs[start : start + len(request_rows)] = request_rows
-        self._inputs.copy_(staged(inputs, self._inputs.device), non_blocking=True)
+    def refresh(self, *columns: NDArray[np.int32]) -> None:
+        """Rewrite all the inputs with one copy, so that nothing stale is left for padding."""
+        inputs = np.zeros(self.inputs.shape, np.int32)
+        for target, values in zip(inputs, columns, strict=True):
+            target[: len(values)] = values
+        self.inputs.copy_(staged(inputs, self.inputs.device), non_blocking=True)

@@ -1,31 +1,21 @@
 """Full graphs for uniform batches, in which every request contributes the same rows."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Generic
 
 from distributed.topology import Topology
-from graph_runner.plan import (
-    CapturePlan,
-    GatherRequirements,
-    RunnerCounters,
-    get_batch_sizes_to_capture,
-)
+from graph_runner.breakable_runner import BreakableCudaGraphRunner
+from graph_runner.breaks import CaptureBackend, Outputs
+from graph_runner.plan import CapturePlan, GatherRequirements
 
 
-class CaptureBackend(Protocol):
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Run `step` to warm it up, and return something that repeats it."""
-
-
-class DecodeCudaGraphRunner:
-    """Captures a step once for each bucket of its plan, and replays it."""
+class DecodeCudaGraphRunner(Generic[Outputs]):
+    """Captures a step whole, once for each bucket of its plan. Its buckets count requests."""
 
     def __init__(self, plan: CapturePlan, backend: CaptureBackend) -> None:
+        self._graphs = BreakableCudaGraphRunner[None, Outputs](plan, backend)
         self.plan = plan
-        self.counters = RunnerCounters()
-        self._backend = backend
-        self._replays: dict[int, Callable[[], None]] = {}
+        self.counters = self._graphs.counters
 
     @classmethod
     def decode_graph_gather_requirements(
@@ -38,43 +28,13 @@ class DecodeCudaGraphRunner:
         scatters = topology.attn_tp_size > 1 and (spans_groups or topology.replicate_dense_mlp)
         return GatherRequirements(spans_groups, scatters)
 
-    @classmethod
-    def make_plan(
-        cls,
-        runner: str,
-        buckets: Iterable[int],
-        topology: Topology,
-        gathers: GatherRequirements,
-        *,
-        rows_per_request: int,
-        max_running_requests: int,
-    ) -> CapturePlan:
-        capture_bs = get_batch_sizes_to_capture(
-            buckets,
-            attn_tp_size=topology.attn_tp_size,
-            gathered_buffer_required=any(gathers),
-            rows_per_request=rows_per_request,
-            max_running_requests=max_running_requests,
-        )
-        logits_rows = capture_bs[-1] * rows_per_request
-        return CapturePlan(
-            runner=runner,
-            mlp_tp_gather=gathers.mlp_tp_gather,
-            attn_tp_gather=gathers.attn_tp_gather,
-            rows_per_request=rows_per_request,
-            capture_bs=tuple(capture_bs),
-            logits_rows=logits_rows,
-            workspace_rows=logits_rows * (topology.dp_size if gathers.mlp_tp_gather else 1),
-        )
+    @property
+    def captured(self) -> tuple[int, ...]:
+        return self._graphs.captured
 
-    def capture(self, step: Callable[[int], None]) -> Iterator[int]:
-        """Capture `step(bucket)` for each bucket, yielding each as it is done.
+    def capture(self, step: Callable[[int], Outputs]) -> Iterator[int]:
+        """Capture `step(bucket)` for each bucket, yielding each when done."""
+        return self._graphs.capture(lambda bucket, _: step(bucket), lambda _: None)
 
-        The largest goes first, so that the others fit in the memory it leaves in the pool.
-        """
-        for bucket in reversed(self.plan.capture_bs):
-            self._replays[bucket] = self._backend.capture(partial(step, bucket))
-            yield bucket
-
-    def replay(self, bucket: int) -> None:
-        self._replays[bucket]()
+    def replay(self, bucket: int) -> Outputs:
+        return self._graphs.replay(bucket, None)

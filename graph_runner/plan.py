@@ -6,14 +6,16 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from distributed.topology import round_up
+from distributed.topology import Topology, round_up
 
 GraphBackendName = Literal["auto", "cuda", "static", "off"]
 
 
 class GraphConfig(msgspec.Struct, frozen=True):
     backend: GraphBackendName
-    buckets: tuple[int, ...]
+    # Empty to run without that kind of graph.
+    decode_buckets: tuple[int, ...]
+    prefill_buckets: tuple[int, ...]
 
 
 class GatherRequirements(NamedTuple):
@@ -48,7 +50,17 @@ class RunnerCounters(msgspec.Struct):
             self.replays[bucket] = self.replays.get(bucket, 0) + 1
 
 
-def default_buckets(largest: int) -> tuple[int, ...]:
+DEFAULT_PREFILL_BUCKETS = (
+    *(16, 32, 48, 64),
+    *range(96, 256, 32),
+    *range(256, 512, 64),
+    *range(512, 1024, 128),
+    # Beyond this the device is the bound, and a graph would only take memory.
+    *range(1024, 2048 + 1, 256),
+)
+
+
+def default_decode_buckets(largest: int) -> tuple[int, ...]:
     sizes = [1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, largest, 32)]
     return (*(size for size in sizes if size < largest), largest)
 
@@ -56,6 +68,12 @@ def default_buckets(largest: int) -> tuple[int, ...]:
 def row_alignment(attn_tp_size: int, gathered_buffer_required: bool) -> int:
     """What a forward's row count must be a multiple of, captured or not."""
     return attn_tp_size if gathered_buffer_required else 1
+
+
+def bucket_step(attn_tp_size: int, gathered_buffer_required: bool, rows_per_request: int) -> int:
+    """What a bucket must be a multiple of, for its rows to be aligned."""
+    align = row_alignment(attn_tp_size, gathered_buffer_required)
+    return align // gcd(align, rows_per_request)
 
 
 def get_batch_sizes_to_capture(
@@ -74,6 +92,33 @@ def get_batch_sizes_to_capture(
     requested = list(buckets)
     if not requested or min(requested) < 1:
         raise ValueError(f"buckets must be one or more positive sizes, got {requested}")
-    align = row_alignment(attn_tp_size, gathered_buffer_required)
-    step = align // gcd(align, rows_per_request)
+    step = bucket_step(attn_tp_size, gathered_buffer_required, rows_per_request)
     return sorted({round_up(min(size, max_running_requests), step) for size in requested})
+
+
+def make_plan(
+    runner: str,
+    buckets: Iterable[int],
+    topology: Topology,
+    gathers: GatherRequirements,
+    rows_per_request: int,
+    cap: int,
+) -> CapturePlan:
+    """`gathers` is this runner's own, and `cap` the largest batch that it can be given."""
+    capture_bs = get_batch_sizes_to_capture(
+        buckets,
+        attn_tp_size=topology.attn_tp_size,
+        gathered_buffer_required=any(gathers),
+        rows_per_request=rows_per_request,
+        max_running_requests=cap,
+    )
+    rows = capture_bs[-1] * rows_per_request
+    return CapturePlan(
+        runner=runner,
+        mlp_tp_gather=gathers.mlp_tp_gather,
+        attn_tp_gather=gathers.attn_tp_gather,
+        rows_per_request=rows_per_request,
+        capture_bs=tuple(capture_bs),
+        logits_rows=rows,
+        workspace_rows=rows * (topology.dp_size if gathers.mlp_tp_gather else 1),
+    )

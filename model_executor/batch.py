@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from distributed.row_exchange import RowExchange
+from graph_runner.breaks import Breaks
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import AttentionSpec, LatentAttentionSpec
 
@@ -22,6 +24,13 @@ class Tokens(NamedTuple):
     positions: Tensor
     slots: Tensor  # page * page_size + offset
 
+    @classmethod
+    def like(cls, rows: Tensor) -> "Tokens":
+        return cls(torch.empty_like(rows), torch.empty_like(rows), torch.empty_like(rows))
+
+    def first(self, count: int) -> "Tokens":
+        return Tokens(*(column[:count] for column in self))
+
 
 class LatentRound(NamedTuple):
     """A bounded run of cached tokens that is expanded to per-head keys and values at once."""
@@ -31,12 +40,18 @@ class LatentRound(NamedTuple):
     tiles: Tensor
 
 
+class StepAttention(NamedTuple):
+    """All that depends on how tokens form requests. A layer sees it only inside an eager break."""
+
+    decode_tokens: int
+    work: Mapping[AttentionSpec | LatentAttentionSpec, Sequence[Attend]]
+    latent_rounds: Sequence[LatentRound]
+
+
 @dataclass(frozen=True)
 class Batch:
     tokens: Tokens
-    decode_count: int
-    attention: Mapping[AttentionSpec | LatentAttentionSpec, Sequence[Attend]]
-    latent_rounds: Sequence[LatentRound]
+    is_real: Tensor  # For each row that an MLP sees, 0 if it is padding.
     caches: Sequence[LayerCache]
     exchange: RowExchange
-    is_real: Tensor  # For each row that an MLP sees, 0 if it is padding.
+    breaks: Breaks[StepAttention]

@@ -1,22 +1,47 @@
-"""What an executor is built from, and the capture plan that follows from it. No torch."""
+"""What an executor is built from, and the capture plans that follow from it. No torch."""
 
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from distributed.topology import Topology
+from distributed.errors import StartupError
+from distributed.topology import Placement, Topology, round_up
 from graph_runner import DecodeCudaGraphRunner
-from graph_runner.plan import CapturePlan, GatherRequirements, GraphConfig
+from graph_runner.plan import CapturePlan, GatherRequirements, GraphConfig, make_plan, row_alignment
 from model_executor.models.spec import ModelSpec
 from scheduler.config import SchedulerConfig
 
+# A round starts by feeding the draft the token that it may not have read, and the last token.
+DRAFT_EXTEND_ROWS = 2
+
+
+class ModelConfig(msgspec.Struct, frozen=True):
+    """The target model or its draft."""
+
+    spec: ModelSpec
+    checkpoint: str | None = None  # A folder of safetensors files, or None for random weights.
+    is_draft: bool = False
+
+    def gathers(self, topology: Topology) -> GatherRequirements:
+        return DecodeCudaGraphRunner.decode_graph_gather_requirements(
+            topology, has_experts=self.spec.has_experts, is_draft=self.is_draft
+        )
+
+    def placement(self, topology: Topology, rank: int) -> Placement:
+        placement = topology.placement(rank)
+        if any(self.gathers(topology)):
+            return placement
+        # With neither gather, a group's own ranks are all that an MLP can span.
+        return placement._replace(dense_mlp=placement.attention)
+
 
 class ExecutorConfig(msgspec.Struct, frozen=True):
-    model: ModelSpec
+    target: ModelConfig
+    draft: ModelConfig | None
     topology: Topology
     limits: SchedulerConfig
     graphs: GraphConfig
-    checkpoint: str | None  # A folder of safetensors files, or None for random weights.
     device: Literal["auto", "cuda", "cpu"]
     dtype: Literal["auto", "bfloat16", "float16", "float32"]
     attention_backend: Literal["auto", "flashinfer", "triton"]
@@ -25,17 +50,75 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     max_total_tokens: int | None
 
     @property
-    def gathers(self) -> GatherRequirements:
-        return DecodeCudaGraphRunner.decode_graph_gather_requirements(
-            self.topology, has_experts=self.model.has_experts
+    def models(self) -> list[ModelConfig]:
+        return [self.target] if self.draft is None else [self.target, self.draft]
+
+    @property
+    def groups_agree(self) -> bool:
+        """Whether some forward needs other groups' rows. If none does, groups run freely."""
+        return any(model.gathers(self.topology).mlp_tp_gather for model in self.models)
+
+    def resolve_auto(self, has_gpu: bool) -> "ExecutorConfig":
+        """This, with its device, dtype and graph backend decided."""
+        device, dtype, backend = self.device, self.dtype, self.graphs.backend
+        if device == "auto":
+            device = "cuda" if has_gpu else "cpu"
+        if dtype == "auto" and device == "cpu":
+            dtype = "float32"
+        elif dtype == "auto":
+            dtype = "float16" if self.target.spec.dtype == "float16" else "bfloat16"
+        if backend == "auto":
+            backend = "cuda" if device == "cuda" else "off"
+        if device == "cpu" and backend == "cuda":
+            raise StartupError("--graph-backend cuda needs a CUDA device, and this is a CPU run")
+        return replace(
+            self, device=device, dtype=dtype, graphs=replace(self.graphs, backend=backend)
         )
 
-    def decode_plan(self) -> CapturePlan:
-        return DecodeCudaGraphRunner.make_plan(
-            "decode",
-            self.graphs.buckets,
-            self.topology,
-            self.gathers,
-            rows_per_request=1,
-            max_running_requests=self.limits.max_running_requests,
-        )
+    def capture_plans(self) -> dict[str, CapturePlan]:
+        """By runner. Allocation, capture, logs, `/server_info` and the planner all read these."""
+        limits, graphs = self.limits, self.graphs
+        width, requests = limits.rows_per_request, limits.max_running_requests
+        if self.draft is None:
+            uniform, mixed = [("decode", self.target, 1)], [("prefill", self.target, width)]
+        else:
+            uniform = [("verify", self.target, width)]
+            if limits.draft_steps > 1:  # The first step is `draft_extend`'s.
+                uniform.append(("draft", self.draft, 1))
+            uniform.append(("draft_extend", self.draft, DRAFT_EXTEND_ROWS))
+            mixed = [
+                ("prefill", self.target, width),
+                ("draft_prefill", self.draft, DRAFT_EXTEND_ROWS),
+            ]
+
+        def plan(
+            name: str, model: ModelConfig, buckets: tuple[int, ...], rows: int, cap: int
+        ) -> CapturePlan:
+            return make_plan(name, buckets, self.topology, model.gathers(self.topology), rows, cap)
+
+        plans = {}
+        for name, model, rows in (
+            uniform if graphs.backend != "off" and graphs.decode_buckets else ()
+        ):
+            plans[name] = plan(name, model, graphs.decode_buckets, rows, requests)
+        tokens = min(limits.chunk_size, requests * limits.context_length)
+        for name, model, rows in (
+            mixed if graphs.backend != "off" and graphs.prefill_buckets else ()
+        ):
+            whole = plan(name, model, graphs.prefill_buckets, 1, tokens)
+            # Logits are kept only for the rows that are sampled.
+            plans[name] = replace(whole, logits_rows=min(whole.logits_rows, requests * rows))
+        return plans
+
+    def model_of(self, runner: str) -> ModelConfig:
+        return self.draft if self.draft and runner.startswith("draft") else self.target
+
+    def logits_rows(self) -> int:
+        """Of the logits buffer that all runners share."""
+        return max((plan.logits_rows for plan in self.capture_plans().values()), default=0)
+
+    def eager_workspace_rows(self, model: ModelConfig) -> int:
+        gathers = model.gathers(self.topology)
+        align = row_alignment(self.topology.attn_tp_size, any(gathers))
+        groups = self.topology.dp_size if gathers.mlp_tp_gather else 1
+        return round_up(self.limits.max_step_tokens, align) * groups

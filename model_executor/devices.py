@@ -1,32 +1,13 @@
-"""Settles what "auto" means on this machine, and takes this rank's device."""
+"""Takes this rank's device."""
 
 import os
 from importlib.util import find_spec
 
 import torch
-from msgspec.structs import replace
 
 from distributed.errors import StartupError
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.suite import Kernels
-
-
-def resolve_auto(config: ExecutorConfig) -> ExecutorConfig:
-    """`config` with its device, dtype and graph backend decided."""
-    device, dtype, backend = config.device, config.dtype, config.graphs.backend
-    if device == "auto":
-        device = "cuda" if torch.cuda.device_count() else "cpu"
-    if dtype == "auto" and device == "cpu":
-        dtype = "float32"
-    elif dtype == "auto":
-        dtype = "float16" if config.model.dtype == "float16" else "bfloat16"
-    if backend == "auto":
-        backend = "cuda" if device == "cuda" else "off"
-    if device == "cpu" and backend == "cuda":
-        raise StartupError("--graph-backend cuda needs a CUDA device, and this run is on the CPU")
-    return replace(
-        config, device=device, dtype=dtype, graphs=replace(config.graphs, backend=backend)
-    )
 
 
 def select_device(config: ExecutorConfig, rank: int) -> torch.device:

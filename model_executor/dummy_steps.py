@@ -1,4 +1,4 @@
-"""Steps that warm up kernels and reach peak memory before any request exists.
+"""Batches for warm-up, memory profiling and capture.
 
 They use the padding row, whose pages are all the padding page, so they leave no trace.
 """
@@ -10,20 +10,30 @@ from scheduler.requests import LogprobQuery
 from scheduler.step_plan import PADDING_ROW, PrefillChunk, StepPlan
 
 
+def dummy_chunks(limits: SchedulerConfig, tokens: int, prefix: int = 0) -> list[PrefillChunk]:
+    """`tokens` may exceed the context length, but no sequence does, its `prefix` included."""
+    context = limits.context_length
+    lengths = [min(tokens - done, context) for done in range(0, tokens, context)]
+    return [PrefillChunk(PADDING_ROW, min(prefix, context - n), [0] * n, True) for n in lengths]
+
+
 def dummy_step(limits: SchedulerConfig, tokens: int, decodes: int, prefix: int = 0) -> StepPlan:
-    """`decodes` decoding rows, and chunks for the rest. No sequence exceeds the context."""
-    plan = StepPlan(decode_rows=[PADDING_ROW] * decodes, logprobs={0: LogprobQuery(1, (0,))})
-    for done in range(decodes, tokens, limits.context_length):
-        length = min(tokens - done, limits.context_length)
-        start = min(prefix, limits.context_length - length)
-        plan.chunks.append(PrefillChunk(PADDING_ROW, start, [0] * length, samples=True))
-    return plan
+    """`decodes` decoding requests, and chunks for the rest of `tokens`."""
+    sampled = decodes * limits.rows_per_request
+    return StepPlan(
+        decode_rows=[PADDING_ROW] * decodes,
+        chunks=dummy_chunks(limits, tokens - sampled, prefix),
+        logprobs=dict.fromkeys(range(max(sampled, 1)), LogprobQuery(1, (0,))),
+    )
 
 
 def warm_up_steps(limits: SchedulerConfig, prefix: int) -> Iterator[StepPlan]:
     """The largest step, then halved sizes down to one token, which meets every kernel variant."""
-    tokens = limits.max_step_tokens
+    tokens, width = limits.max_step_tokens, limits.rows_per_request
     while tokens:
-        decodes = min(limits.max_running_requests - 1, tokens // 2)
-        yield dummy_step(limits, tokens, decodes, prefix)
+        yield dummy_step(
+            limits, tokens, min(limits.max_running_requests, tokens // 2 // width), prefix
+        )
         tokens, prefix = tokens // 2, 0
+    requests = limits.max_running_requests
+    yield dummy_step(limits, requests * width, requests)

@@ -54,7 +54,9 @@ def _enqueue_logprobs(
     padded = [i for query in queries.values() for i in (*query.token_ids, *[0] * width)[:width]]
     rows, requested = upload(logits.device, list(queries), padded)
     logprobs = logits.index_select(0, rows).log_softmax(dim=1)
-    ids = torch.cat([sampled.index_select(0, rows)[:, None], requested.view(len(rows), width)], 1)
+    ids = torch.cat(
+        [sampled.index_select(0, rows).clamp(min=0)[:, None], requested.view(len(rows), width)], 1
+    )
     top = logprobs.topk(max(query.top for query in queries.values()))
     return _to_host(logprobs.gather(1, ids.long())), _to_host(top.values), _to_host(top.indices)
 

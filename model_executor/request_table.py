@@ -12,7 +12,7 @@ from model_executor.upload import upload
 from scheduler.config import SchedulerConfig
 from scheduler.step_plan import StepPlan
 
-_SETTINGS = struct.Struct("=fffiQii")  # The columns from TEMPERATURE to BANNED_COUNT.
+_SETTINGS = struct.Struct("=iifffiQii")  # The columns from LENGTH to BANNED_COUNT.
 
 
 class RequestTable:
@@ -35,6 +35,8 @@ class RequestTable:
         for admission in plan.admissions:
             sampling = admission.sampling
             settings = _SETTINGS.pack(
+                admission.length - 1,
+                admission.max_length,
                 sampling.temperature,
                 sampling.top_p,
                 sampling.min_p,
@@ -43,7 +45,7 @@ class RequestTable:
                 admission.banned_until,
                 len(admission.banned_ids),
             )
-            write(admission.row, layout.TEMPERATURE, array("i", settings))
+            write(admission.row, layout.LENGTH, array("i", settings))
             write(admission.row, layout.BANNED_IDS, admission.banned_ids)
             write(admission.row, layout.PAGES, admission.pages)
         for new in plan.new_pages:

@@ -1,98 +1,120 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from distributed.agreement import StepNeed
 from distributed.collectives import join_process_groups
 from distributed.errors import StartupError
 from graph_runner.backends import CudaGraphBackend, StaticBackend
-from graph_runner.decode_runner import CaptureBackend
-from model_executor.config import ExecutorConfig
-from model_executor.devices import activate, resolve_auto, select_device
+from model_executor.config import ExecutorConfig, ModelConfig
+from model_executor.devices import activate, select_device
 from model_executor.dummy_steps import dummy_step, warm_up_steps
 from model_executor.executor import Executor
+from model_executor.kernels.reference.suite import Kernels
 from model_executor.layers.decoder import Decoder
 from model_executor.memory import count_pages
-from model_executor.phases import gib, phase
-from model_executor.readback import PendingResult
+from model_executor.phases import Phase, gib, phase
 from model_executor.weights import Weights
-from scheduler.step_plan import StepPlan
 
 logger = logging.getLogger(__name__)
-BACKENDS: dict[str, type[CaptureBackend]] = {"cuda": CudaGraphBackend, "static": StaticBackend}
 
 
 def start_executor(config: ExecutorConfig, rank: int, rendezvous: str) -> tuple[Executor, int]:
     """The executor, ready to serve, and its group's page count."""
-    try:
-        return _start(resolve_auto(config), rank, rendezvous)
-    except torch.OutOfMemoryError as error:
-        free, total = torch.cuda.mem_get_info()
-        raise StartupError(
-            f"rank {rank} ran out of GPU memory, with {gib(torch.cuda.memory_allocated())} "
-            f"allocated and {gib(free)} of {gib(total)} free; raise --tp-size, or lower "
-            "--mem-fraction-static, --chunked-prefill-size or --cuda-graph-max-bs"
-        ) from error
-
-
-def _start(config: ExecutorConfig, rank: int, rendezvous: str) -> tuple[Executor, int]:
-    topology, limits = config.topology, config.limits
+    config = config.resolve_auto(has_gpu=torch.cuda.device_count() > 0)
     with phase("Opening the device") as current:
         device = select_device(config, rank)
-        kernels = activate(device, topology.tp_size)
+        kernels = activate(device, config.topology.tp_size)
         shares_card = device.type == "cuda" and len(set(config.gpu_ids)) < len(config.gpu_ids)
-        groups = join_process_groups(topology, rank, rendezvous, device, shares_card)
+        groups = join_process_groups(config.topology, rank, rendezvous, device, shares_card)
         current.status = f"{device}, {config.dtype}"
+    decoders = [_load(config, model, rank, device, kernels) for model in config.models]
 
-    with phase("Loading weights") as current:
-        weights = Weights(getattr(torch, config.dtype), device)
-        placement = topology.placement(rank)
-        model = Decoder(config.model, limits.context_length, placement, weights, kernels)
-        if config.checkpoint is None:
-            progress = weights.randomize()
-        else:
-            progress = weights.load(Path(config.checkpoint), config.model.unused_prefixes)
-        for done in progress:
-            current.status = f"{gib(done)} of {gib(weights.nbytes)}"
+    with _allocating(
+        "Warming up", "lower --chunked-prefill-size or --max-running-requests"
+    ) as current:
+        backend = CudaGraphBackend() if config.graphs.backend == "cuda" else StaticBackend()
+        executor = Executor(config, decoders, groups, backend)
+        current.status = f"prefill attention: {executor.models[0].attention.prefill_backend}"
+        _warm_up(executor)
 
-    with phase("Warming up") as current:
-        backend = BACKENDS.get(config.graphs.backend)
-        executor = Executor(config, model, groups, backend() if backend else None)
-        current.status = f"prefill attention: {executor.attention.prefill_backend}"
-        executor.allocate_cache(0)
-        if device.type == "cuda":
-            logger.info("Compiling any kernels that are not cached yet")
-            for plan in warm_up_steps(limits, prefix=2 * executor.attention.round_keys):
-                _run_dummy(executor, plan)
-        _run_dummy(executor, dummy_step(limits, tokens=1, decodes=0))
+    with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:
+        weight_bytes = sum(decoder.context.weights.nbytes for decoder in decoders)
+        page_count = count_pages(config, rank, weight_bytes, groups)
+        for model in executor.models:
+            model.allocate_cache(page_count)
+        size = sum(t.nbytes for model in executor.models for cache in model.caches for t in cache)
+        current.status = f"{page_count * config.limits.page_size:,} tokens, {gib(size)}"
 
-    with phase("Allocating the KV pool") as current:
-        page_count = count_pages(config, rank, weights, groups)
-        executor.allocate_cache(page_count)
-        size = sum(tensor.nbytes for cache in executor.caches for tensor in cache)
-        current.status = f"{page_count * limits.page_size:,} tokens, {gib(size)}"
-
-    if executor.runner is not None:
-        _capture(executor, executor.runner.plan.capture_bs, device)
+    for runner in executor.passes:
+        _capture(executor, runner)
     return executor, page_count
 
 
-def _run_dummy(executor: Executor, plan: StepPlan) -> None:
-    shape = executor.decide([StepNeed(plan.token_count, uniform=False)] * executor.step_groups)
-    PendingResult(*executor.run(plan, shape), plan.logprobs).wait()
+@contextmanager
+def _allocating(name: str, advice: str) -> Iterator[Phase]:
+    """A phase that can run out of memory, and what to change if it does."""
+    try:
+        with phase(name) as current:
+            yield current
+    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+        # The driver's own allocations fail with the more general error.
+        if "out of memory" not in str(error):
+            raise
+        figures = ""
+        if torch.cuda.is_initialized():
+            free, total = torch.cuda.mem_get_info()
+            held = torch.cuda.memory_reserved()
+            figures = f", holding {gib(held)} with {gib(free)} of {gib(total)} free"
+        status = f" ({current.status})" if current.status else ""
+        raise StartupError(f"out of memory in '{name}'{status}{figures}; {advice}") from error
 
 
-def _capture(executor: Executor, buckets: tuple[int, ...], device: torch.device) -> None:
-    real = executor.config.graphs.backend == "cuda"
-    with phase(
-        "Capturing decode CUDA graphs" if real else "Preparing static decode steps"
-    ) as current:
-        free = torch.cuda.mem_get_info(device)[0] if real else 0
-        for done, _ in enumerate(executor.capture(), start=1):
-            current.status = f"{done} of {len(buckets)}"
+def _load(
+    config: ExecutorConfig, model: ModelConfig, rank: int, device: torch.device, kernels: Kernels
+) -> Decoder:
+    name = "Loading the draft's weights" if model.is_draft else "Loading weights"
+    with _allocating(name, "raise --tp-size") as current:
+        weights = Weights(getattr(torch, config.dtype), device)
+        placement = model.placement(config.topology, rank)
+        decoder = Decoder(model.spec, config.limits.context_length, placement, weights, kernels)
+        if model.checkpoint is None:
+            progress = weights.randomize()
+        else:
+            progress = weights.load(Path(model.checkpoint), model.spec.unused_prefixes)
+        for done in progress:
+            current.status = f"{gib(done)} of {gib(weights.nbytes)}"
+    return decoder
+
+
+def _warm_up(executor: Executor) -> None:
+    """Run eagerly over a pool of only the padding page."""
+    config = executor.config
+    steps = [dummy_step(config.limits, tokens=1, decodes=0)]
+    if config.device == "cuda":
+        logger.info("Compiling any kernels that are not cached yet")
+        prefix = 2 * max(model.attention.round_keys for model in executor.models)
+        steps = list(warm_up_steps(config.limits, prefix))
+    for model in executor.models:
+        model.allocate_cache(0)
+    for plan in steps:
+        if result := executor.run(plan, [plan.need] * config.topology.dp_size, read=True):
+            result.wait()
+
+
+def _capture(executor: Executor, runner: str) -> None:
+    real, buckets = executor.config.graphs.backend == "cuda", executor.plans[runner].capture_bs
+    name = f"Capturing {runner} CUDA graphs" if real else f"Preparing static {runner} steps"
+    flag = "--cuda-graph-bs-prefill" if runner.endswith("prefill") else "--cuda-graph-max-bs"
+    with _allocating(name, f"lower {flag} or --mem-fraction-static") as current:
+        free = torch.cuda.mem_get_info()[0] if real else 0
+        current.status = f"0 of {len(buckets)} done, the largest {buckets[-1]}"
+        for done, _ in enumerate(executor.passes[runner].capture(), start=1):
+            current.status = f"{done} of {len(buckets)} done, the largest {buckets[-1]}"
         current.status = f"capture_bs {list(buckets)}"
         if real:
-            current.status += f", {gib(free - torch.cuda.mem_get_info(device)[0])}"
+            current.status += f", {gib(free - torch.cuda.mem_get_info()[0])}"

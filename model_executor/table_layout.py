@@ -1,9 +1,10 @@
 """The columns of the device's request table: int32, with floats stored by their bits."""
 
+from scheduler.config import MAX_DRAFT_STEPS
 from scheduler.requests import MAX_STOP_TOKEN_IDS
 
-LENGTH = 0  # Tokens with KV in the cache, which is also the position of the last token.
-LAST_TOKEN = 1
+LENGTH = 0  # Confirmed tokens with KV in the cache, which is also the position of the last token.
+MAX_LENGTH = 1  # The prompt and all the output allowed.
 TEMPERATURE = 2
 TOP_P = 3
 MIN_P = 4
@@ -12,8 +13,11 @@ SEED_LOW = 6
 SEED_HIGH = 7
 BANNED_UNTIL = 8
 BANNED_COUNT = 9
-BANNED_IDS = 16
+# The token at position LENGTH + offset is in column LAST_TOKEN + offset. Offset -1 holds a token
+# that the draft has yet to read, or NO_TOKEN. Offsets from 1 hold the draft's proposals.
+LAST_TOKEN = 16
+BANNED_IDS = LAST_TOKEN + 1 + MAX_DRAFT_STEPS
 PAGES = BANNED_IDS + MAX_STOP_TOKEN_IDS
 
-# In place of a token's position and id: both are to be read from its table row.
+# In place of a token's id: it is read from its table row, and its position is an offset.
 FROM_TABLE = -1

@@ -4,14 +4,17 @@ from argparse import Namespace
 
 from distributed.errors import StartupError
 from distributed.topology import Topology
-from graph_runner.plan import GraphConfig, default_buckets
-from model_executor.config import ExecutorConfig
+from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_decode_buckets
+from model_executor.checkpoint import CONFIG_FILES, fetch
+from model_executor.config import ExecutorConfig, ModelConfig
+from model_executor.models.registry import read_model_spec
 from model_executor.models.spec import ModelSpec
-from model_executor.models.splitting import check_split
-from scheduler.config import SchedulerConfig
+from model_executor.splitting import check_split
+from scheduler.config import MAX_DRAFT_STEPS, SchedulerConfig
 
 RUNNING_REQUESTS_PER_GROUP = 256
 LARGEST_DEFAULT_BUCKET = 512
+DRAFT_STEPS = 3
 
 
 def topology_of(flags: Namespace) -> Topology:
@@ -34,17 +37,39 @@ def topology_of(flags: Namespace) -> Topology:
     return Topology(flags.tp_size, groups, flags.ep_size, flags.moe_dense_tp_size == 1)
 
 
-def executor_config(flags: Namespace, model: ModelSpec) -> ExecutorConfig:
-    """Everything but the checkpoint, so that it can be checked before a download."""
-    topology = topology_of(flags)
-    check_split(model, topology)
-    limits = _limits(flags, model, topology)
+def draft_steps_of(flags: Namespace) -> int:
+    """0 without speculation."""
+    steps, tokens = flags.speculative_num_steps, flags.speculative_num_draft_tokens
+    if flags.speculative_algorithm is None:
+        if flags.speculative_draft_model_path or steps or tokens:
+            raise StartupError("the --speculative flags need --speculative-algorithm STANDALONE")
+        return 0
+    if flags.speculative_draft_model_path is None:
+        raise StartupError("--speculative-algorithm needs --speculative-draft-model-path")
+    if steps is None:
+        steps = max(tokens - 1, 1) if tokens else DRAFT_STEPS
+    if tokens not in (None, steps + 1):
+        raise StartupError(
+            f"--speculative-num-draft-tokens must be {steps + 1}: the steps plus one"
+        )
+    if steps > MAX_DRAFT_STEPS:
+        raise StartupError(f"--speculative-num-steps can be at most {MAX_DRAFT_STEPS}")
+    return int(steps)
+
+
+def read_config(flags: Namespace) -> ExecutorConfig:
+    """Everything but the checkpoints, so that it can be checked before a download."""
+    topology, steps = topology_of(flags), draft_steps_of(flags)
+    target = ModelConfig(read_model_spec(fetch(flags.model_path, CONFIG_FILES)))
+    limits = _limits(flags, target.spec, topology, steps)
+    draft = _draft(flags.speculative_draft_model_path, target.spec, limits) if steps else None
+    check_split([target, draft] if draft else [target], topology)
     return ExecutorConfig(
-        model=model,
+        target=target,
+        draft=draft,
         topology=topology,
         limits=limits,
         graphs=_graphs(flags, limits),
-        checkpoint=None,
         device=flags.device,
         dtype=flags.dtype,
         attention_backend=flags.attention_backend,
@@ -54,7 +79,24 @@ def executor_config(flags: Namespace, model: ModelSpec) -> ExecutorConfig:
     )
 
 
-def _limits(flags: Namespace, model: ModelSpec, topology: Topology) -> SchedulerConfig:
+def _draft(path: str, target: ModelSpec, limits: SchedulerConfig) -> ModelConfig:
+    draft = read_model_spec(fetch(path, CONFIG_FILES))
+    if draft.vocab_size != target.vocab_size:
+        raise StartupError(
+            f"--speculative-draft-model-path has a vocabulary of {draft.vocab_size} tokens, but "
+            f"the target's has {target.vocab_size}"
+        )
+    if draft.max_context < limits.context_length:
+        raise StartupError(
+            f"--speculative-draft-model-path has a context of {draft.max_context} tokens, short of "
+            f"{limits.context_length}; use --context-length {draft.max_context}"
+        )
+    return ModelConfig(draft, is_draft=True)
+
+
+def _limits(
+    flags: Namespace, model: ModelSpec, topology: Topology, draft_steps: int
+) -> SchedulerConfig:
     context = flags.context_length or model.max_context
     if context > model.max_context:
         raise StartupError(f"--context-length {context} exceeds the model's {model.max_context}")
@@ -67,6 +109,7 @@ def _limits(flags: Namespace, model: ModelSpec, topology: Topology) -> Scheduler
         page_size=flags.page_size,
         context_length=context,
         radix_cache=not flags.disable_radix_cache,
+        draft_steps=draft_steps,
     )
 
 
@@ -75,5 +118,10 @@ def _graphs(flags: Namespace, limits: SchedulerConfig) -> GraphConfig:
         buckets = tuple(min(size, flags.cuda_graph_max_bs or size) for size in flags.cuda_graph_bs)
     else:
         largest = flags.cuda_graph_max_bs or LARGEST_DEFAULT_BUCKET
-        buckets = default_buckets(min(largest, limits.max_running_requests))
-    return GraphConfig("off" if flags.disable_cuda_graph else flags.graph_backend, buckets)
+        buckets = default_decode_buckets(min(largest, limits.max_running_requests))
+    prefill = tuple(flags.cuda_graph_bs_prefill or DEFAULT_PREFILL_BUCKETS)
+    return GraphConfig(
+        backend="off" if flags.disable_cuda_graph else flags.graph_backend,
+        decode_buckets=() if flags.disable_decode_cuda_graph else buckets,
+        prefill_buckets=() if flags.disable_prefill_cuda_graph else prefill,
+    )

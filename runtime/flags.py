@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 from distributed.errors import StartupError
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
 
 
-def _number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
+def number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
             if is_valid(value := kind(text)):
@@ -24,11 +24,11 @@ def _number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callabl
     return parse
 
 
-_count = _number(int, "a positive integer", lambda value: 0 < value < 2**31)
-_chunk = _number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
-_fraction = _number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
-_port = _number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
-_gpu_id = _number(int, "a GPU index", lambda value: value >= 0)
+positive_int = number(int, "a positive integer", lambda value: 0 < value < 2**31)
+_chunk = number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
+_fraction = number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+_port = number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
+_gpu_id = number(int, "a GPU index", lambda value: value >= 0)
 
 
 def _gpu_ids(text: str) -> list[int]:
@@ -39,11 +39,11 @@ def _dtype(name: str) -> str:
     return {"half": "float16", "float": "float32"}.get(name, name)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="python -m runtime.launch_server",
+def build_parser(module: str, description: str) -> argparse.ArgumentParser:
+    parser = Parser(
+        prog=f"python -m {module}",
         usage="%(prog)s --model-path MODEL [flags]",
-        description="Serve a language model over HTTP.",
+        description=description,
         allow_abbrev=False,
     )
 
@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
                 options = {"action": "store_true"}
             elif options.get("default") is not None:
                 help += " (default: %(default)s)"
-            if options.get("type") in (_count, _chunk):
+            if options.get("type") in (positive_int, _chunk):
                 options["metavar"] = "N"
             flags.add_argument(*names.split(), help=help, **options)
 
@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", "auto is float32 on a CPU", type=_dtype, choices=dtypes, default="auto")
     add("--device", "auto prefers a GPU", choices=["auto", "cuda", "cpu"], default="auto")
-    add("--context-length", "the longest sequence, if below the model's", type=_count)
+    add("--context-length", "the longest sequence, if below the model's", type=positive_int)
     add("--random-seed", "seeds the requests that bring no seed", type=int, metavar="N")
 
     add = group("serving")
@@ -88,24 +88,48 @@ def build_parser() -> argparse.ArgumentParser:
         type=_fraction,
         metavar="FRACTION",
     )
-    add("--max-total-tokens", "a cap on each attention group's KV pool", type=_count)
-    add("--max-running-requests", "over all attention groups; unset is 256 a group", type=_count)
+    add("--max-total-tokens", "a cap on each attention group's KV pool", type=positive_int)
+    add(
+        "--max-running-requests",
+        "over all attention groups; unset is 256 a group",
+        type=positive_int,
+    )
     add(
         "--chunked-prefill-size",
         "tokens a step; -1 is the context length",
         type=_chunk,
         default=8192,
     )
-    add("--page-size", "tokens in a KV page", type=_count, default=16)
+    add("--page-size", "tokens in a KV page", type=positive_int, default=16)
     add("--disable-radix-cache", "never reuse a prefix")
 
     add = group("parallelism")
-    add("--tp-size --tp --tensor-parallel-size", "the number of ranks", type=_count, default=1)
-    add("--dp-size --dp --data-parallel-size", "with --enable-dp-attention", type=_count, default=1)
+    add(
+        "--tp-size --tp --tensor-parallel-size", "the number of ranks", type=positive_int, default=1
+    )
+    add(
+        "--dp-size --dp --data-parallel-size",
+        "with --enable-dp-attention",
+        type=positive_int,
+        default=1,
+    )
     add("--enable-dp-attention", "form --dp-size attention groups")
-    add("--attn-dp-size", "the number of attention groups: the two flags above in one", type=_count)
-    add("--ep-size --ep --expert-parallel-size", "ways to split by expert", type=_count, default=1)
-    add("--moe-dense-tp-size", "1 replicates dense MLPs instead of splitting them", type=_count)
+    add(
+        "--attn-dp-size",
+        "the number of attention groups: the two flags above in one",
+        type=positive_int,
+    )
+    add(
+        "--ep-size --ep --expert-parallel-size",
+        "ways to split by expert",
+        type=positive_int,
+        default=1,
+    )
+    add(
+        "--moe-dense-tp-size",
+        "1 replicates dense MLPs instead of splitting them",
+        type=positive_int,
+    )
     add("--enable-dp-lm-head", "accepted: the LM head is always split inside a group")
     add("--gpu-ids", "one a rank; a repeated id shares that card", type=_gpu_ids, metavar="0,0,1,1")
 
@@ -116,20 +140,46 @@ def build_parser() -> argparse.ArgumentParser:
         choices=["auto", "cuda", "static", "off"],
         default="auto",
     )
-    add("--cuda-graph-bs --cuda-graph-bs-decode", "batch sizes to capture", type=_count, nargs="+")
-    add("--cuda-graph-max-bs --cuda-graph-max-bs-decode", "the largest of them", type=_count)
-    add("--disable-cuda-graph --disable-decode-cuda-graph", "the same as --graph-backend off")
+    add(
+        "--cuda-graph-bs --cuda-graph-bs-decode",
+        "batch sizes to capture",
+        type=positive_int,
+        nargs="+",
+    )
+    add("--cuda-graph-max-bs --cuda-graph-max-bs-decode", "the largest of them", type=positive_int)
+    add("--cuda-graph-bs-prefill", "token counts to capture", type=positive_int, nargs="+")
+    add("--disable-cuda-graph", "the same as --graph-backend off")
+    add("--disable-decode-cuda-graph", "capture no full graphs")
+    add("--disable-prefill-cuda-graph", "capture no breakable graphs")
     add(
         "--attention-backend",
         "for prefill on a GPU; auto is flashinfer for the shapes that it has",
         choices=["auto", "flashinfer", "triton"],
         default="auto",
     )
+
+    add = group("speculative decoding")
+    add(
+        "--speculative-algorithm",
+        "draft with a separate model",
+        type=str.upper,
+        choices=["STANDALONE"],
+    )
+    add("--speculative-draft-model-path", "a folder or hub name", default=None)
+    add("--speculative-num-steps", "tokens proposed a round; unset is 3", type=positive_int)
+    add(
+        "--speculative-num-draft-tokens",
+        "tokens verified a round: the steps plus one",
+        type=positive_int,
+    )
+    add("--speculative-eagle-topk", "accepted: proposals form a chain", type=int, choices=[1])
     return parser
 
 
 def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
-    return build_parser().parse_args(argv)
+    return build_parser("runtime.launch_server", "Serve a language model over HTTP.").parse_args(
+        argv
+    )
 
 
 def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:

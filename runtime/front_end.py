@@ -11,14 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from distributed.errors import StartupError
-from model_executor.checkpoint import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, fetch
+from model_executor.checkpoint import TOKENIZER_FILES, WEIGHT_FILES, fetch
 from model_executor.config import ExecutorConfig
-from model_executor.models.registry import read_model_spec
 from model_executor.phases import phase
-from runtime.config import executor_config
+from runtime.config import read_config
 from runtime.errors import RequestError
 from runtime.generation import Finish, Generation, Job
 from runtime.messages import Abort, Setup, Submit
@@ -123,10 +122,10 @@ class FrontEnd:
     async def _start(self) -> None:
         started, flags = time.monotonic(), self._flags
         with phase("Fetching the model"):
-            self.config = config = await in_thread(_fetch_model, flags)
+            self.config = config = await in_thread(_fetch_models, flags)
         setup = Setup(config, flags.log_level)
         self._link = RankLink(setup, self._on_progress, self._on_failure)
-        eos_token_ids = set(config.model.eos_token_ids)
+        eos_token_ids = set(config.target.spec.eos_token_ids)
         if not flags.skip_tokenizer_init:
             with phase("Loading the tokenizer"):
                 path = flags.tokenizer_path or flags.model_path
@@ -142,11 +141,13 @@ class FrontEnd:
         page_counts = [leader.page_count for leader in ready[:: config.topology.attn_tp_size]]
         self._router = Router(page_counts, limits.page_size, limits.radix_cache)
         self._limits = RequestLimits(
-            vocab_size=config.model.vocab_size,
+            vocab_size=config.target.spec.vocab_size,
             context_length=limits.context_length,
             pool_tokens=min(page_counts) * limits.page_size,
             group_count=len(page_counts),
-            eos_token_ids=frozenset(i for i in eos_token_ids if 0 <= i < config.model.vocab_size),
+            eos_token_ids=frozenset(
+                i for i in eos_token_ids if 0 <= i < config.target.spec.vocab_size
+            ),
             has_tokenizer=self.tokenizer is not None,
         )
         self._unavailable = None
@@ -190,8 +191,12 @@ class FrontEnd:
             self._idle.set()
 
 
-def _fetch_model(flags: Namespace) -> ExecutorConfig:
-    config = executor_config(flags, read_model_spec(fetch(flags.model_path, CONFIG_FILES)))
+def _fetch_models(flags: Namespace) -> ExecutorConfig:
+    config = read_config(flags)
     if flags.load_format == "dummy":
         return config
-    return msgspec.structs.replace(config, checkpoint=str(fetch(flags.model_path, WEIGHT_FILES)))
+    target = replace(config.target, checkpoint=str(fetch(flags.model_path, WEIGHT_FILES)))
+    draft = config.draft and replace(
+        config.draft, checkpoint=str(fetch(flags.speculative_draft_model_path, WEIGHT_FILES))
+    )
+    return replace(config, target=target, draft=draft)

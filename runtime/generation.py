@@ -34,6 +34,8 @@ class Generation:
         self.finish: Finish | None = None
         self.cached_tokens = 0
         self.preemptions = 0
+        self.verifications = 0
+        self.verified_tokens = 0
         self.seconds = 0.0
         self._text = text
         job.generations.append(self)
@@ -45,6 +47,9 @@ class Generation:
         if progress.logprobs is not None:
             self.logprobs.append(progress.logprobs)
         self.cached_tokens, self.preemptions = progress.cached_tokens, progress.preemptions
+        if progress.place_in_round is not None:
+            self.verifications += progress.place_in_round == 0
+            self.verified_tokens += 1
         self.job.mark_changed(self)
         text = self._text
         if text is not None and (progress.finish != "stop" or request.keep_stop):

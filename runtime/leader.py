@@ -2,7 +2,7 @@
 
 import logging
 
-from distributed.agreement import Agreement, StepNeed
+from distributed.agreement import Agreement
 from distributed.transport import Inbox, Outbox, wait_for_any
 from model_executor.executor import Executor
 from model_executor.readback import PendingResult
@@ -40,7 +40,7 @@ class Leader:
         self._inbox = Inbox[ToLeader](addresses.work(rank), ToLeader)
         self._followers = Outbox[RunStep](*map(addresses.work, topology.members(group)[1:]))
         # Groups whose forward needs no other group's rows each agree only with themselves.
-        peers = range(topology.dp_size) if executor.step_groups > 1 else range(group, group + 1)
+        peers = range(topology.dp_size) if executor.config.groups_agree else range(group, group + 1)
         self._agreement = Agreement(peers.index(group), [addresses.agreement(p) for p in peers])
 
     def step(self) -> None:
@@ -59,20 +59,10 @@ class Leader:
 
     def _launch(self, plan: StepPlan | None) -> PendingResult | None:
         work = plan or StepPlan()
-        needs = self._agreement.exchange(StepNeed(work.token_count, uniform=not work.chunks))
-        shape = self._executor.decide(needs)
-        logger.debug(
-            "Step %d: %d decoding, %d prefilling, %s",
-            self._agreement.steps,
-            len(work.decode_rows),
-            len(work.chunks),
-            shape,
-        )
-        self._followers.send(RunStep(work, shape))
-        if plan:
-            return self._executor.submit(plan, shape)
-        self._executor.run(work, shape)
-        return None
+        needs = self._agreement.exchange(work.need)
+        logger.debug("Step %d: %s", self._agreement.steps, needs)
+        self._followers.send(RunStep(work, needs))
+        return self._executor.run(work, needs, read=plan is not None)
 
     def _handle(self, message: ToLeader) -> None:
         if isinstance(message, Submit):
@@ -84,5 +74,5 @@ class Leader:
         else:
             if message.flush_cache:
                 self._scheduler.flush_cache()
-            counters = [self._executor.runner.counters] if self._executor.runner else []
-            self._front_end.send(Status(self._group, self._scheduler.load(), counters))
+            load = self._scheduler.load()
+            self._front_end.send(Status(self._group, load, self._executor.counters()))

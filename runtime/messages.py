@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from distributed.agreement import StepShape
+from distributed.agreement import StepNeed
 from graph_runner.plan import CapturePlan, RunnerCounters
 from model_executor.config import ExecutorConfig
 from scheduler.requests import Progress, RequestSpec
@@ -68,7 +68,7 @@ class RunStep(Message):
     """From a leader to its followers."""
 
     plan: StepPlan
-    shape: StepShape
+    needs: list[StepNeed]
 
 
 class Ready(Message):
@@ -89,7 +89,7 @@ class NewTokens(Message):
 class Status(Message):
     group: int
     load: SchedulerLoad
-    counters: list[RunnerCounters]  # One for each capture plan.
+    counters: dict[str, RunnerCounters]  # By runner.
 
 
 ToFrontEnd = Ready | Failed | NewTokens | Status

@@ -20,7 +20,7 @@ def main(rank: int, folder: Path) -> None:
     try:
         _serve(rank, addresses, front_end)
     except StartupError as error:
-        front_end.send(Failed(str(error)))
+        front_end.send(Failed(f"rank {rank}: {error}"))
     except Exception as error:
         logger.exception("Rank %d failed", rank)
         summary = str(error).strip().partition("\n")[0]
@@ -46,10 +46,9 @@ def _serve(rank: int, addresses: Addresses, front_end: Outbox[ToFrontEnd]) -> No
             "device": config.device,
             "dtype": config.dtype,
             "graph_backend": config.graphs.backend,
-            "attention_backend": executor.attention.prefill_backend,
+            "attention_backend": executor.models[0].attention.prefill_backend,
         }
-        plans = [executor.runner.plan] if executor.runner else []
-        front_end.send(Ready(rank, page_count, resolved, plans))
+        front_end.send(Ready(rank, page_count, resolved, list(executor.plans.values())))
         if config.topology.placement(rank).attention.part == 0:
             leader = Leader(rank, addresses, front_end, executor, page_count)
             while True:
@@ -57,4 +56,4 @@ def _serve(rank: int, addresses: Addresses, front_end: Outbox[ToFrontEnd]) -> No
         steps = Inbox[RunStep](addresses.work(rank), RunStep)
         while True:
             step = steps.receive()
-            executor.run(step.plan, step.shape)
+            executor.run(step.plan, step.needs, read=False)

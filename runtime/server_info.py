@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from graph_runner.plan import CapturePlan
 from model_executor.config import ExecutorConfig
 from runtime.messages import Ready, Status
 
@@ -16,17 +17,17 @@ def describe_server(
 ) -> dict[str, Any]:
     topology, limits = config.topology, config.limits
     pools = [status.load.max_total_num_tokens for status in statuses]
-    by_runner = zip(*(status.counters for status in statuses), strict=True)
-    capture_plans = [
-        {
-            **msgspec.structs.asdict(plan),
-            "capture_bs": list(plan.capture_bs),
-            "replays": _total(group.replays for group in counters),
-            "batch_sizes": _total(group.batch_sizes for group in counters),
-            "eager_steps": sum(group.eager_steps for group in counters),
-        }
-        for plan, counters in zip(ready.capture_plans, by_runner, strict=True)
-    ]
+    capture_plans = []
+    for plan in ready.capture_plans:
+        counters = [status.counters[plan.runner] for status in statuses]
+        capture_plans.append(
+            {
+                **describe_plan(plan),
+                "replays": _total(group.replays for group in counters),
+                "batch_sizes": _total(group.batch_sizes for group in counters),
+                "eager_steps": sum(group.eager_steps for group in counters),
+            }
+        )
     return {
         **vars(flags),
         **ready.resolved_flags,
@@ -36,7 +37,7 @@ def describe_server(
         "chunked_prefill_size": limits.chunk_size,
         "max_running_requests": limits.max_running_requests * topology.dp_size,
         "attn_dp_size": topology.dp_size,
-        "vocab_size": config.model.vocab_size,
+        "vocab_size": config.target.spec.vocab_size,
         "max_total_num_tokens": min(pools),
         "total_kv_tokens": sum(pools),
         "capture_plans": capture_plans,
@@ -44,6 +45,10 @@ def describe_server(
             {"dp_rank": status.group, **msgspec.structs.asdict(status.load)} for status in statuses
         ],
     }
+
+
+def describe_plan(plan: CapturePlan) -> dict[str, Any]:
+    return {**msgspec.structs.asdict(plan), "capture_bs": list(plan.capture_bs)}
 
 
 def _total(counts: Iterable[dict[int, int]]) -> dict[str, int]:

@@ -2,6 +2,8 @@
 
 import msgspec
 
+MAX_DRAFT_STEPS = 15
+
 
 class SchedulerConfig(msgspec.Struct, frozen=True):
     max_running_requests: int
@@ -9,16 +11,22 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     page_size: int
     context_length: int
     radix_cache: bool = True
+    draft_steps: int = 0
+
+    @property
+    def rows_per_request(self) -> int:
+        """What a decoding request contributes to a step: its last token and the proposals."""
+        return self.draft_steps + 1
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def prefill_budget(self, decodes: int) -> int:
         """Decodes count against the chunk, but leave half of it, so prefill cannot starve."""
-        return max(self.chunk_size - decodes, (self.chunk_size + 1) // 2)
+        return max(self.chunk_size - decodes * self.rows_per_request, (self.chunk_size + 1) // 2)
 
     @property
     def max_step_tokens(self) -> int:
-        others = self.max_running_requests - 1
-        most = others + self.prefill_budget(others)
-        return min(most, self.max_running_requests * self.context_length)
+        requests, width = self.max_running_requests, self.rows_per_request
+        mixed = (requests - 1) * width + self.prefill_budget(requests - 1)
+        return min(max(mixed, requests * width), requests * max(self.context_length, width))

@@ -51,3 +51,4 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     finish: Literal["stop", "length"] | None
     cached_tokens: int
     preemptions: int
+    place_in_round: int | None  # Among the tokens of one verification, if it came from one.

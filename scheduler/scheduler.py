@@ -3,9 +3,13 @@
 `schedule` may run before the previous plan's `complete`. A request that turns out to have stopped
 then has one step too many in flight, whose token is dropped. Its row and pages can be reused at
 once, because the device runs steps in order.
+
+With a draft, a step yields from one token to `rows_per_request`. The host then knows only an upper
+bound on each length, and reserves pages for that.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,8 +17,9 @@ import msgspec
 
 from scheduler.config import SchedulerConfig
 from scheduler.radix_cache import RadixCache
-from scheduler.requests import Progress, RequestSpec
+from scheduler.requests import Progress, RequestSpec, TokenLogprobs
 from scheduler.step_plan import (
+    NO_TOKEN,
     PADDING_ROW,
     Admission,
     NewPage,
@@ -31,6 +36,7 @@ class SchedulerLoad(msgspec.Struct, frozen=True):
     free_tokens: int
     evictable_tokens: int
     num_retractions: int
+    avg_spec_accept_length: float | None  # Tokens a verification.
 
 
 @dataclass(slots=True, eq=False)
@@ -41,9 +47,9 @@ class _Request:
     row: int = PADDING_ROW
     pages: list[int] = field(default_factory=list)
     shared_pages: int = 0  # How many of its first pages are in the radix tree.
-    scheduled: int = 0  # Tokens whose KV some plan has written.
+    prefilled: int = 0  # Tokens that were cached, or that some plan's chunk has covered.
     prefill_end: int = 0
-    unconfirmed: int = 0  # Sampled tokens that `complete` has yet to see.
+    unconfirmed: int = 0  # Steps whose tokens `complete` has yet to see.
     cached_tokens: int = 0
     preemptions: int = 0
     ended: bool = False
@@ -57,8 +63,9 @@ class Scheduler:
         self._free_rows = list(range(config.max_running_requests, PADDING_ROW, -1))
         self._waiting: OrderedDict[int, _Request] = OrderedDict()
         self._running: dict[int, _Request] = {}  # Oldest admission first.
-        self._sampling: deque[list[_Request]] = deque()  # For each plan in flight.
-        self._preemptions = 0
+        # For each plan in flight: the requests that it samples for, and how many of them decode.
+        self._sampling: deque[tuple[list[_Request], int]] = deque()
+        self._preemptions = self._rounds = self._verified_tokens = 0
 
     @property
     def has_requests(self) -> bool:
@@ -85,6 +92,7 @@ class Scheduler:
             free_tokens=self._cache.free_pages * page_size,
             evictable_tokens=self._cache.evictable_pages * page_size,
             num_retractions=self._preemptions,
+            avg_spec_accept_length=self._verified_tokens / self._rounds if self._rounds else None,
         )
 
     def schedule(self) -> StepPlan | None:
@@ -97,69 +105,86 @@ class Scheduler:
             budget -= self._plan_chunk(request, budget, plan, sampling)
         if not (plan.decode_rows or plan.chunks):
             return None
-        for index, request in enumerate(sampling):
+        decodes = len(plan.decode_rows)
+        for request, indices in self._sample_indices(sampling, decodes):
             request.unconfirmed += 1
             if request.spec.logprobs is not None:
-                plan.logprobs[index] = request.spec.logprobs
-        self._sampling.append(sampling)
+                plan.logprobs |= dict.fromkeys(indices, request.spec.logprobs)
+        self._sampling.append((sampling, decodes))
         return plan
 
     def complete(self, result: StepResult) -> list[Progress]:
         """Take the tokens of the oldest plan in flight."""
         progress = []
-        sampled = zip(self._sampling.popleft(), result.token_ids, strict=True)
-        for index, (request, token_id) in enumerate(sampled):
-            if request.ended:
-                continue
+        for request, indices in self._sample_indices(*self._sampling.popleft()):
             request.unconfirmed -= 1
-            request.token_ids.append(token_id)
-            finish: Literal["stop", "length"] | None = None
-            if token_id in request.spec.stop_token_ids:
-                finish = "stop"
-            elif len(request.token_ids) == request.max_length:
-                finish = "length"
-            if finish:
-                self._end(request)
-            progress.append(
-                Progress(
-                    request.spec.id,
-                    token_id,
-                    result.logprobs.get(index),
-                    finish,
-                    request.cached_tokens,
-                    request.preemptions,
-                )
-            )
+            for index in indices:
+                token_id = result.token_ids[index]
+                if request.ended or token_id == NO_TOKEN:
+                    break
+                place = index - indices.start if len(indices) > 1 else None
+                progress.append(self._confirm(request, token_id, result.logprobs.get(index), place))
         return progress
 
+    def _sample_indices(
+        self, sampling: list[_Request], decodes: int
+    ) -> Iterator[tuple[_Request, range]]:
+        """Where each request's tokens lie among a step's sampled ones."""
+        start, width = 0, self._config.rows_per_request
+        for index, request in enumerate(sampling):
+            end = start + (width if index < decodes else 1)
+            yield request, range(start, end)
+            start = end
+
+    def _confirm(
+        self, request: _Request, token_id: int, logprobs: TokenLogprobs | None, place: int | None
+    ) -> Progress:
+        request.token_ids.append(token_id)
+        finish: Literal["stop", "length"] | None = None
+        if token_id in request.spec.stop_token_ids:
+            finish = "stop"
+        elif len(request.token_ids) == request.max_length:
+            finish = "length"
+        if finish:
+            self._end(request)
+        if place is not None:
+            self._rounds += place == 0
+            self._verified_tokens += 1
+        cached, preemptions = request.cached_tokens, request.preemptions
+        return Progress(request.spec.id, token_id, logprobs, finish, cached, preemptions, place)
+
     def _plan_decodes(self, plan: StepPlan, sampling: list[_Request]) -> list[_Request]:
-        """Give each decoding request a token. Returns the requests that are still prefilling."""
+        """Give each decoding request a step. Returns the requests that are still prefilling."""
         prefilling = []
-        page_size = self._config.page_size
+        page_size, width = self._config.page_size, self._config.rows_per_request
         for request in list(self._running.values()):
             if request.row == PADDING_ROW:
                 break  # Preempted just now, like everything after it.
-            if request.scheduled < request.prefill_end:
+            if request.prefilled < request.prefill_end:
                 prefilling.append(request)
                 continue
-            if len(request.token_ids) + request.unconfirmed == request.max_length:
+            known = len(request.token_ids)
+            if known + request.unconfirmed >= request.max_length:
                 continue
-            if request.scheduled == len(request.pages) * page_size:
-                if not self._make_room_for(request):
-                    break
+            # A request's very last token is never read, so it needs no slot.
+            slots = min(known + (request.unconfirmed + 1) * width, request.max_length) - 1
+            while slots > len(request.pages) * page_size:
+                if not self._make_room_for(request, plan):
+                    return prefilling
                 request.pages += self._cache.allocate(1)
                 plan.new_pages.append(
                     NewPage(request.row, len(request.pages) - 1, request.pages[-1])
                 )
-            request.scheduled += 1
             plan.decode_rows.append(request.row)
             sampling.append(request)
         return prefilling
 
-    def _make_room_for(self, request: _Request) -> bool:
+    def _make_room_for(self, request: _Request, plan: StepPlan) -> bool:
         """Preempt the newest requests until a page is available. False if `request` had to go."""
         while not self._cache.available_pages:
             victim = next(reversed(self._running.values()))
+            # Its row may be given to another request in this very step.
+            plan.new_pages = [new for new in plan.new_pages if new.row != victim.row]
             self._release(victim)
             victim.preemptions += 1
             self._preemptions += 1
@@ -183,17 +208,19 @@ class Scheduler:
         self._cache.hold(path)
         request.pages = path + self._cache.allocate(missing)
         request.shared_pages = len(path)
-        request.scheduled = len(path) * self._config.page_size
+        request.prefilled = len(path) * self._config.page_size
         request.prefill_end = len(request.token_ids)
         request.row = self._free_rows.pop()
         if not request.preemptions:
-            request.cached_tokens = request.scheduled
+            request.cached_tokens = request.prefilled
         spec = request.spec
         self._running[spec.id] = self._waiting.pop(spec.id)
         plan.admissions.append(
             Admission(
                 request.row,
                 list(request.pages),
+                len(request.token_ids),
+                request.max_length,
                 spec.sampling,
                 banned_ids=spec.stop_token_ids if spec.min_new_tokens else (),
                 banned_until=len(spec.prompt_ids) + spec.min_new_tokens,
@@ -204,8 +231,8 @@ class Scheduler:
     def _plan_chunk(
         self, request: _Request, budget: int, plan: StepPlan, sampling: list[_Request]
     ) -> int:
-        start = request.scheduled
-        end = request.scheduled = min(start + budget, request.prefill_end)
+        start = request.prefilled
+        end = request.prefilled = min(start + budget, request.prefill_end)
         samples = end == request.prefill_end
         plan.chunks.append(PrefillChunk(request.row, start, request.token_ids[start:end], samples))
         if samples:
@@ -223,7 +250,12 @@ class Scheduler:
             self._release(request)
 
     def _release(self, request: _Request) -> None:
-        confirmed = min(request.scheduled, len(request.token_ids))
+        confirmed = request.prefilled
+        if confirmed == request.prefill_end:
+            # No model has read the last token, and a draft may not have read the one before.
+            confirmed = max(
+                confirmed, len(request.token_ids) - (2 if self._config.draft_steps else 1)
+            )
         self._cache.release(request.token_ids, confirmed, request.pages, request.shared_pages)
         self._free_rows.append(request.row)
         request.row, request.pages = PADDING_ROW, []

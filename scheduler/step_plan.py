@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from distributed.agreement import StepNeed
 from scheduler.requests import LogprobQuery, Sampling, TokenLogprobs
 
 # Padding reads and writes this table row and this page. No request is ever given them.
 PADDING_ROW = 0
 PADDING_PAGE = 0
+# In place of a sampled token that followed a rejected proposal, or lay past the limit.
+NO_TOKEN = -1
 
 
 class Admission(msgspec.Struct, frozen=True, array_like=True):
@@ -16,6 +19,8 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
 
     row: int
     pages: list[int]
+    length: int  # The tokens that it has so far.
+    max_length: int
     sampling: Sampling
     banned_ids: tuple[int, ...]
     banned_until: int  # The first position at which a banned id may be emitted.
@@ -39,7 +44,7 @@ class PrefillChunk(msgspec.Struct, frozen=True, array_like=True):
 
 
 class StepPlan(msgspec.Struct, array_like=True):
-    """Tokens are sampled for the decoding rows, then for the chunks that sample, in order."""
+    """A token is sampled for each row of each decoding request, then for each ending chunk."""
 
     admissions: list[Admission] = []
     new_pages: list[NewPage] = []
@@ -48,8 +53,8 @@ class StepPlan(msgspec.Struct, array_like=True):
     logprobs: dict[int, LogprobQuery] = {}  # by index among the sampled tokens
 
     @property
-    def token_count(self) -> int:
-        return len(self.decode_rows) + sum(len(chunk.token_ids) for chunk in self.chunks)
+    def need(self) -> StepNeed:
+        return StepNeed(len(self.decode_rows), sum(len(chunk.token_ids) for chunk in self.chunks))
 
 
 class StepResult(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distributed.errors import StartupError
 from model_executor.attention.latent_rounds import ROUND_VALUES, plan_rounds
-from model_executor.batch import Attend, LatentRound
+from model_executor.batch import Attend, LatentRound, StepAttention, Tokens
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
 from model_executor.layers.context import LayerContext
@@ -31,16 +31,11 @@ class AttentionPlanner:
         self._table = table
         self._page_size = config.limits.page_size
         self._device = table.rows.device
-        self._decode_starts = torch.arange(
-            config.limits.max_running_requests + config.topology.tp_size + 1,
-            dtype=torch.int32,
-            device=self._device,
-        )
         self._layouts: dict[AttentionSpec | LatentAttentionSpec, HeadLayout] = {}
-        self._flashinfer: dict[AttentionSpec, FlashInferPrefill] = {}
+        self._flashinfer: dict[AttentionSpec | LatentAttentionSpec, FlashInferPrefill] = {}
         self.round_keys = 0  # Cached tokens in a round of latent prefill, if the model has that.
         shard, dtype = context.placement.attention, context.weights.dtype
-        for spec in dict.fromkeys(layer.attention for layer in config.model.layers):
+        for spec in dict.fromkeys(layer.attention for layer in context.model.layers):
             cache = spec.cache_shape(shard)
             if isinstance(spec, LatentAttentionSpec):
                 heads = len(shard.span(spec.query_heads))
@@ -65,43 +60,56 @@ class AttentionPlanner:
         return "triton" if self._device.type == "cuda" else "torch"
 
     def plan(
-        self, rows: Tensor, positions: Tensor, decode_count: int, chunks: Sequence[PrefillChunk]
-    ) -> dict[AttentionSpec | LatentAttentionSpec, list[Attend]]:
-        """With no chunks this reads nothing from the host, so it can be captured."""
+        self,
+        rows: Tensor,
+        positions: Tensor,
+        decodes: int,
+        width: int,
+        chunks: Sequence[PrefillChunk],
+    ) -> StepAttention:
+        """For `decodes` requests of `width` tokens each, followed by `chunks`.
+
+        With no chunks this reads nothing from the host, so it can be captured.
+        """
 
         def paged(starts: Tensor, width: int, layout: HeadLayout) -> Attend:
             tiles = QueryTiles(starts, width, rows, positions, self._table.pages)
             return self._kernels.plan_paged_attention(tiles, layout)
 
-        plans = {}
-        for spec, layout in self._layouts.items():
-            work = (
-                [paged(self._decode_starts[: decode_count + 1], 1, layout)] if decode_count else []
+        decode_tokens = decodes * width
+        work: dict[AttentionSpec | LatentAttentionSpec, list[Attend]] = {
+            s: [] for s in self._layouts
+        }
+        if decodes:
+            starts = torch.arange(
+                0, decode_tokens + 1, width, dtype=torch.int32, device=self._device
             )
-            if chunks and isinstance(spec, AttentionSpec):
-                if spec in self._flashinfer:
-                    work.append(self._flashinfer[spec].plan(chunks, decode_count))
-                else:
-                    starts = self._prefill_tile_starts(chunks, decode_count)
-                    work.append(paged(starts, PREFILL_TILE_TOKENS, layout))
-            plans[spec] = work
-        return plans
+            for spec, layout in self._layouts.items():
+                work[spec].append(paged(starts, width, layout))
+        for spec, layout in self._layouts.items() if chunks else ():
+            if spec in self._flashinfer:
+                work[spec].append(self._flashinfer[spec].plan(chunks, decode_tokens))
+            elif isinstance(spec, AttentionSpec):
+                starts = self._prefill_tile_starts(chunks, decode_tokens)
+                work[spec].append(paged(starts, PREFILL_TILE_TOKENS, layout))
+        return StepAttention(decode_tokens, work, self.plan_latent_rounds(decode_tokens, chunks))
 
     def plan_latent_rounds(
-        self, decode_count: int, chunks: Sequence[PrefillChunk]
+        self, first_token: int, chunks: Sequence[PrefillChunk]
     ) -> list[LatentRound]:
         if not self.round_keys:
             return []
         rounds = []
-        for plan in plan_rounds(chunks, decode_count, self.round_keys):
+        for plan in plan_rounds(chunks, first_token, self.round_keys):
             rows, positions, tiles = upload(
                 self._device,
                 np.concatenate([np.full(len(run), row) for row, run in plan.runs]),
                 np.concatenate([np.arange(run.start, run.stop) for _, run in plan.runs]),
                 plan.tiles,
             )
-            keys = self._kernels.prepare_tokens(
-                self._table.rows, rows, None, positions, self._page_size
+            keys, any_ids = Tokens.like(rows), rows  # Only the slots are wanted.
+            self._kernels.prepare_tokens(
+                self._table.rows, rows, any_ids, positions, self._page_size, keys
             )
             rounds.append(LatentRound(keys.slots, tiles.view(-1, 6)))
         return rounds

@@ -1,8 +1,10 @@
 """Grouped-query attention, with its heads split over the attention group."""
 
+from functools import partial
+
 from torch import Tensor
 
-from model_executor.batch import Batch
+from model_executor.batch import Batch, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
 from model_executor.layers.linear import Part, column_parallel, row_parallel
@@ -38,7 +40,11 @@ class Attention:
         )
         query = qkv[:, : self._query_heads]
         attended = query.new_empty(query.shape)
-        for attend in batch.attention[self._spec]:
-            attend(query, cache, attended, None)
-        partial = self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
-        return exchange.reduce_group(partial)
+        batch.breaks.eager(partial(self._attend, cache), query, attended)
+        return exchange.reduce_group(
+            self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
+        )
+
+    def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
+        for attend in step.work[self._spec]:
+            attend(query, cache, out, None)

@@ -6,12 +6,8 @@ from torch import Tensor
 from model_executor.batch import Batch
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.layers.context import LayerContext
-from model_executor.layers.linear import split_width
 from model_executor.layers.mlp import MlpShard
 from model_executor.models.spec import ExpertsSpec, MlpSpec
-
-# The kernels keep a hidden row for each choice of each token, so gathered rows go in slices.
-MOST_ROWS = 16384
 
 
 class Experts:
@@ -34,8 +30,8 @@ class Experts:
         exchange = batch.exchange
         x = exchange.gather_mlp(x)
         partial = exchange.partial_sum_buffer(len(x))
-        for start in range(0, len(x), MOST_ROWS):
-            rows = slice(start, start + MOST_ROWS)
+        for start in range(0, len(x), ExpertsSpec.most_rows):
+            rows = slice(start, start + ExpertsSpec.most_rows)
             self._mix(x[rows], batch.is_real[rows], partial[rows])
         return exchange.reduce_mlp(partial)
 
@@ -49,7 +45,7 @@ class Experts:
 def _bind_experts(spec: ExpertsSpec, layer: str, context: LayerContext) -> ExpertWeights:
     weights, hidden, width = context.weights, context.model.hidden_size, spec.width
     own = context.placement.experts.span(spec.count)
-    span = split_width(width, context.placement.expert_width)
+    span = context.placement.expert_width.width_span(width)
     gate_up = weights.allocate(len(own), 2 * len(span), hidden)
     down = weights.allocate(len(own), hidden, len(span))
     gate, up = gate_up.chunk(2, dim=1)

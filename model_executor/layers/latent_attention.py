@@ -4,10 +4,12 @@ Decoding absorbs the up-projection into the query and the output, and attends to
 themselves. Prefill has enough queries to repay expanding the latents to per-head keys and values.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from model_executor.batch import Batch
+from model_executor.batch import Batch, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
 from model_executor.layers.linear import Part, column_parallel, row_parallel
@@ -64,26 +66,34 @@ class LatentAttention:
             spec.interleaved_rope,
         )
         attended = x.new_empty(len(x), self._heads, spec.value_dim)
-        if count := batch.decode_count:
-            self._attend_absorbed(query[:count], cache, attended[:count], batch)
-        if batch.latent_rounds:
-            self._attend_expanded(query, cache, attended, batch)
-        partial = self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
-        return exchange.reduce_group(partial)
+        batch.breaks.eager(partial(self._attend, cache), query, attended)
+        return exchange.reduce_group(
+            self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
+        )
 
-    def _attend_absorbed(self, query: Tensor, cache: LayerCache, out: Tensor, batch: Batch) -> None:
+    def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
+        if count := step.decode_tokens:
+            self._attend_absorbed(query[:count], cache, out[:count], step)
+        if step.latent_rounds:
+            self._attend_expanded(query, cache, out, step)
+
+    def _attend_absorbed(
+        self, query: Tensor, cache: LayerCache, out: Tensor, step: StepAttention
+    ) -> None:
         nope, rope = query.split([self._spec.nope_dim, self._spec.rope_dim], dim=-1)
         absorbed = query.new_empty(len(query), self._heads, self._spec.latent_dim)
         torch.bmm(nope.transpose(0, 1), self._key_up, out=absorbed.transpose(0, 1))
         mixed = torch.empty_like(absorbed)
-        for attend in batch.attention[self._spec]:
+        for attend in step.work[self._spec]:
             attend(absorbed, cache, mixed, rope)
         torch.bmm(mixed.transpose(0, 1), self._value_up, out=out.transpose(0, 1))
 
-    def _attend_expanded(self, query: Tensor, cache: LayerCache, out: Tensor, batch: Batch) -> None:
+    def _attend_expanded(
+        self, query: Tensor, cache: LayerCache, out: Tensor, step: StepAttention
+    ) -> None:
         spec = self._spec
         log_sum = out.new_empty(out.shape[:2], dtype=torch.float32)
-        for slots, tiles in batch.latent_rounds:
+        for slots, tiles in step.latent_rounds:
             entries = cache.keys.flatten(0, 2).index_select(0, slots)
             latent, key_rope = entries.split([spec.latent_dim, spec.rope_dim], dim=1)
             expanded = self._up(latent).unflatten(1, (self._heads, -1))

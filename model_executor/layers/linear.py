@@ -6,11 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distributed.topology import Shard
 from model_executor.weights import Weights
-
-# Widths are cut at multiples of this where they can be, which tensor cores need to run fast.
-WIDTH_UNIT = 16
 
 
 class Part(NamedTuple):
@@ -37,11 +33,6 @@ class Linear(NamedTuple):
         if self.bias is None:
             return torch.mm(x, self.weight.T, out=out)
         return torch.addmm(self.bias, x, self.weight.T, out=out)
-
-
-def split_width(width: int, shard: Shard) -> range:
-    aligned = width % WIDTH_UNIT == 0 and width >= WIDTH_UNIT * shard.parts
-    return shard.span(width, WIDTH_UNIT if aligned else 1)
 
 
 def column_parallel(

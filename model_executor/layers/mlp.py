@@ -5,7 +5,7 @@ from torch import Tensor
 from distributed.topology import Shard
 from model_executor.batch import Batch
 from model_executor.layers.context import LayerContext
-from model_executor.layers.linear import Part, column_parallel, row_parallel, split_width
+from model_executor.layers.linear import Part, column_parallel, row_parallel
 from model_executor.models.spec import MlpSpec
 
 
@@ -14,7 +14,7 @@ class MlpShard:
 
     def __init__(self, spec: MlpSpec, name: str, shard: Shard, context: LayerContext) -> None:
         weights, hidden = context.weights, context.model.hidden_size
-        span = split_width(spec.width, shard)
+        span = shard.width_span(spec.width)
         gate, up, down = (
             Part(f"{name}.{x}_proj", spec.width, span) for x in ("gate", "up", "down")
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from distributed.collectives import RankSet
 from distributed.row_exchange import RowExchange
 from model_executor.layers.context import LayerContext
 from model_executor.weights import Kind
@@ -34,19 +35,21 @@ class Vocabulary:
         else:
             local = ids - self._own.start
             foreign = (local < 0) | (local >= len(self._own))
-            partial = self._embedding.index_select(0, local.masked_fill(foreign, 0))
-            hidden = exchange.reduce_group(partial.masked_fill_(foreign[:, None], 0))
+            partial = exchange.partial_sum_buffer(len(ids))
+            torch.index_select(self._embedding, 0, local.masked_fill(foreign, 0), out=partial)
+            # Cloned, since it becomes the residual and so outlives the workspace's next use.
+            hidden = exchange.reduce_group(partial.masked_fill_(foreign[:, None], 0)).clone()
         scale = self._model.embedding_scale
         return hidden if scale == 1 else hidden.mul_(scale)
 
-    def logits(self, hidden: Tensor, exchange: RowExchange, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, group: RankSet, out: Tensor) -> None:
         """Fill the float32 `out`, [rows, vocabulary], alike on every rank of the group."""
         if self._shard.parts == 1:
             self._kernels.project(hidden, self._head, out)
         else:
             own = out.new_empty(len(out), self._rows)
             self._kernels.project(hidden, self._head, own)
-            shards = exchange.groups.attention.all_gather(own).split(len(out))
+            shards = group.all_gather(own).split(len(out))
             room = (max(out.shape[1] - index * self._rows, 0) for index in range(len(shards)))
             torch.cat([part[:, :size] for part, size in zip(shards, room, strict=True)], 1, out=out)
         if self._model.logits_scale != 1:

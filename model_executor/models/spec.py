@@ -1,6 +1,6 @@
 """A model's shape as plain data: enough to build it, split it and size its cache."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -91,6 +91,8 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     routing: Routing
     shared_width: int = 0
     names: ExpertNames = ExpertNames()
+    # The kernels keep a hidden row for each choice of each token, so they take this many at a time.
+    most_rows: ClassVar[int] = 16384
 
     def __post_init__(self) -> None:
         routing = self.routing

@@ -91,6 +91,9 @@ class GenerateCall:
         }
         if generation.finish:
             meta["e2e_latency"] = generation.seconds
+        if generation.verifications:
+            meta["spec_verify_ct"] = generation.verifications
+            meta["spec_accept_length"] = generation.verified_tokens / generation.verifications
         if query := request.logprobs:
             steps = generation.logprobs
             meta["input_token_logprobs"] = []

@@ -3,26 +3,36 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distributed.agreement import Agreement, StepNeed, StepShape, decide_step
+from distributed.agreement import Agreement, StepNeed, mixed_shape, uniform_shape
 from distributed.transport import wait_for_any
 
 
-def needs(*rows, prefilling=()):
-    return [StepNeed(count, uniform=group not in prefilling) for group, count in enumerate(rows)]
+def needs(*decodes):
+    return [StepNeed(count, 0) for count in decodes]
+
+
+def test_all_groups_replay_the_full_graph_of_the_busiest_unless_one_prefills():
+    shape = uniform_shape(needs(3, 0, 1), width=3, buckets=[2, 4])
+    assert (shape.replay, shape.real_rows, shape.padded_rows) == (True, (9, 0, 3), (12, 12, 12))
+    assert uniform_shape(needs(5, 0, 1), width=3, buckets=[2, 4]) is None
+    assert uniform_shape([*needs(1), StepNeed(0, 1)], width=3, buckets=[2, 4]) is None
 
 
 @pytest.mark.parametrize(
-    ("wanted", "replay", "padded"),
+    ("tokens", "buckets", "replay", "padded"),
     [
-        (needs(3, 0, 1, 0), True, (4, 4, 4, 4)),
-        (needs(5, 0, 3, 1), False, (6, 6, 6, 6)),
-        (needs(15, 0, 1, 0), False, (16, 2, 2, 2)),
-        (needs(3, 0, 1, 0, prefilling=[2]), False, (4, 4, 4, 4)),
+        ((5, 4, 5, 1), [], False, (6, 6, 6, 6)),
+        ((15, 0, 1, 0), [8], False, (16, 2, 2, 2)),
+        ((15, 0, 1, 0), [16], True, (16, 16, 16, 16)),
+        ((1000, 0, 1, 0), [1024], False, (1000, 2, 2, 2)),
+        ((1000, 900, 200, 0), [1024], True, (1024, 1024, 1024, 1024)),
+        ((1000, 0), [], False, (1000, 2)),
+        ((600,), [2048], True, (2048,)),
     ],
 )
-def test_all_groups_replay_or_gather_whichever_way_moves_less(wanted, replay, padded):
-    shape = decide_step(wanted, capture_bs=[2, 4], align=2)
-    assert shape == StepShape(replay, tuple(need.rows for need in wanted), padded)
+def test_other_steps_are_padded_or_packed_whichever_moves_less(tokens, buckets, replay, padded):
+    shape = mixed_shape([StepNeed(0, count) for count in tokens], 1, buckets, align=2)
+    assert (shape.replay, shape.real_rows, shape.padded_rows) == (replay, tokens, padded)
 
 
 def test_leaders_see_the_same_records_and_a_busy_one_wakes_the_idle(tmp_path):
@@ -34,7 +44,7 @@ def test_leaders_see_the_same_records_and_a_busy_one_wakes_the_idle(tmp_path):
     def lead(group):
         agreement, seen = Agreement(group, addresses), []
         for step in script:
-            if not step[group].rows and not agreement.peer_is_waiting():
+            if not step[group].decodes and not agreement.peer_is_waiting():
                 wait_for_any(agreement.inbox)
             seen.append(agreement.exchange(step[group]))
         return agreement, seen  # Its sockets stay open for the slower leaders.

@@ -2,26 +2,13 @@
 
 import pytest
 import torch
-from in_process import run_step, start
+from in_process import prefill, run_step, start
 from oracle import random_prompts, reference_logprobs
 
 from model_executor.attention import planner
-from scheduler.requests import Sampling
-from scheduler.step_plan import Admission, PrefillChunk, StepPlan
+from scheduler.step_plan import PrefillChunk, StepPlan
 
 DEVICES = [("cpu", "static"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
-
-
-def prefill(prompts, pages):
-    rows = range(1, len(prompts) + 1)
-    return StepPlan(
-        admissions=[
-            Admission(row, own, Sampling(), (), 0) for row, own in zip(rows, pages, strict=True)
-        ],
-        chunks=[
-            PrefillChunk(row, 0, prompt, True) for row, prompt in zip(rows, prompts, strict=True)
-        ],
-    )
 
 
 @pytest.mark.parametrize(("device", "graphs"), DEVICES)
@@ -35,18 +22,14 @@ def test_padding_and_stale_buffers_touch_no_live_slot(tiny, device, graphs):
     executor, pages = start(
         tiny("mixtral").path, device=device, graph_backend=graphs, dtype="float32", **limits
     )
-    keys = executor.caches[0].keys.zero_()
+    keys = executor.models[0].caches[0].keys.zero_()
     prompts = random_prompts(2, 1, 2, 1)
     first = run_step(executor, prefill(prompts, [[1], [2], [pages], [3]])).token_ids
     second = run_step(executor, StepPlan(decode_rows=[1, 2, 3, 4])).token_ids
 
-    buffers = executor.buffers
-    for tensor, poison in (
-        (buffers.request_rows, 4),
-        (buffers.is_real, 1),
-        (buffers.workspace, torch.nan),
-    ):
-        tensor.fill_(poison)
+    decode = executor.passes["decode"]
+    decode.buffers.inputs.fill_(4)
+    decode.buffers.workspace.fill_(torch.nan)
     before = keys.clone()
     third = run_step(executor, StepPlan(decode_rows=[1, 2, 3])).token_ids
 
@@ -54,7 +37,7 @@ def test_padding_and_stale_buffers_touch_no_live_slot(tiny, device, graphs):
         [1, 0], device=device
     )
     assert changed.tolist() == [[1, 3], [2, 2], [pages, 3]]
-    assert executor.runner.counters.replays == {4: 2}
+    assert decode.runner.counters.replays == {4: 2}
     for prompt, *output in zip(prompts[:3], first, second, third, strict=False):
         assert (
             reference_logprobs(tiny("mixtral").model, prompt, output).argmax(-1).tolist() == output
@@ -65,12 +48,13 @@ def test_a_long_latent_prefix_is_expanded_a_round_at_a_time(tiny, monkeypatch):
     monkeypatch.setattr(planner, "ROUND_VALUES", 4 * 40 * 32)
     executor, _ = start(tiny("deepseek_v2").path, device="cpu", max_total_tokens=256)
     (prompt,) = random_prompts(200)
-    plan = prefill([prompt[:190]], [list(range(1, 14))])
+    plan = prefill([prompt], [list(range(1, 14))])
+    plan.chunks = [PrefillChunk(1, 0, prompt[:190], False)]
     run_step(executor, plan)
     last = PrefillChunk(1, 190, prompt[190:], True)
-    assert [len(r.slots) for r in executor.attention.plan_latent_rounds(0, [last])] == [32] * 6 + [
-        8
-    ]
+    assert [len(r.slots) for r in executor.models[0].attention.plan_latent_rounds(0, [last])] == [
+        32
+    ] * 6 + [8]
     output = run_step(executor, StepPlan(chunks=[last])).token_ids
     assert (
         reference_logprobs(tiny("deepseek_v2").model, prompt, output).argmax(-1).tolist() == output

@@ -7,15 +7,18 @@ import pytest
 import torch
 from in_process import config_for
 from safetensors.torch import load_file, save_file
+from tiny_models import FAMILIES
 
 from distributed.errors import StartupError
 from distributed.topology import Topology
 from model_executor.checkpoint import WEIGHT_FILES, fetch
+from model_executor.config import ModelConfig
 from model_executor.devices import select_device
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.layers.decoder import Decoder
 from model_executor.models.registry import read_model_spec
-from model_executor.models.splitting import check_split
+from model_executor.models.sizes import weight_bytes
+from model_executor.splitting import check_split
 from model_executor.weights import Weights
 
 NORM = "model.norm.weight"
@@ -125,7 +128,7 @@ def test_each_rank_reads_only_its_own_slice(tiny, ep_size):
 
 def test_experts_that_cannot_be_split_are_refused_with_sizes_that_can(tiny):
     with pytest.raises(StartupError, match=r"4 experts cannot be split 8 ways.*--ep-size 4"):
-        check_split(read_model_spec(tiny("mixtral").path), Topology(8, 8, 8))
+        check_split([ModelConfig(read_model_spec(tiny("mixtral").path))], Topology(8, 8, 8))
 
 
 def test_each_rank_selects_its_own_card(tiny, monkeypatch):
@@ -141,3 +144,12 @@ def test_each_rank_selects_its_own_card(tiny, monkeypatch):
         StartupError, match="only 2 can be seen; use --tp-size 2, or --gpu-ids 0,0,1,1"
     ):
         cards()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weight_bytes_counted_from_the_shape_are_those_allocated(tiny, family):
+    experts = read_model_spec(tiny(family).path).has_experts
+    for topology in (Topology(), Topology(4, 1, 1 + experts), Topology(6, 3, 1, True)):
+        for rank in (0, topology.tp_size - 1):
+            spec, weights = build(tiny(family).path, topology, rank)
+            assert weight_bytes(spec, topology.placement(rank), 4) == weights.nbytes

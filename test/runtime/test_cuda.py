@@ -54,7 +54,7 @@ def test_ranks_that_share_a_card_replay_graphs_and_agree_with_one_rank(tiny, fam
         # The last request runs with the other group idle.
         results = generate(engine, prompts[:-1], 8) + generate(engine, prompts[-1:], 8)
         info = engine.server_info()
-    (plan,) = info["capture_plans"]
+    plan = info["capture_plans"][0]
     assert (info["graph_backend"], plan["capture_bs"]) == ("cuda", [2, 4])
     assert sum(plan["replays"].values()) >= 14 and is_clean(info)
     assert {result["meta_info"]["dp_rank"] for result in results} == {0, 1}

@@ -3,7 +3,6 @@
 import itertools
 import re
 import time
-from collections import defaultdict
 
 import psutil
 import pytest
@@ -26,12 +25,12 @@ def server(tiny):
 
 
 def logged_pairings(log):
-    steps = defaultdict(dict)
-    pattern = r"rank (\d)\] Step (\d+): (\d+) decoding, (\d+) prefilling, (.*)"
-    for rank, step, decoding, prefilling, shape in re.findall(pattern, log):
-        steps[step][rank] = (MODES[int(decoding) > 0, int(prefilling) > 0], shape)
-    assert all(step["0"][1] == step["2"][1] for step in steps.values()), "the leaders disagreed"
-    return {(step["0"][0], step["2"][0]) for step in steps.values()}
+    def logged_by(leader):
+        return re.findall(rf"rank {leader}\] Step \d+: (.*)", log)
+
+    assert logged_by(0) == logged_by(2), "the leaders disagreed"
+    steps = [re.findall(r"decodes=(\d+), prefill_tokens=(\d+)", step) for step in logged_by(0)]
+    return {tuple(MODES[int(d) > 0, int(p) > 0] for d, p in step) for step in steps}
 
 
 def test_every_pairing_of_idle_prefill_decode_and_mixed_gives_right_results(server, tiny):

@@ -6,7 +6,7 @@ import pytest
 from scheduler.config import SchedulerConfig
 from scheduler.requests import RequestSpec
 from scheduler.scheduler import Scheduler
-from scheduler.step_plan import PADDING_PAGE, PADDING_ROW, StepResult
+from scheduler.step_plan import NO_TOKEN, PADDING_PAGE, PADDING_ROW, StepResult
 
 STOP = 0
 
@@ -29,37 +29,49 @@ class FakeDevice:
 
     def __init__(self, config, page_count):
         self.config, self.page_count = config, page_count
-        self.cache, self.pages, self.length, self.last = {}, {}, {}, {}
+        self.cache, self.pages, self.length, self.limit, self.last = {}, {}, {}, {}, {}
         self.computed = 0
+        self.rng = random.Random(0)
 
     def slot(self, row, position):
         page = self.pages[row][position // self.config.page_size]
         assert row != PADDING_ROW and PADDING_PAGE < page <= self.page_count
         return page, position % self.config.page_size
 
+    def write(self, row, position, token):
+        slot = self.slot(row, position)
+        assert self.writers.setdefault(slot, row) == row, "two requests share a slot"
+        self.cache[slot] = token
+
+    def sample(self, row):
+        self.length[row] += 1
+        self.last[row] = next_token(
+            [self.cache[self.slot(row, p)] for p in range(self.length[row])]
+        )
+        return self.last[row]
+
     def run(self, plan):
-        assert 0 < plan.token_count <= self.config.max_step_tokens
-        self.computed += plan.token_count
-        for admission in plan.admissions:
-            self.pages[admission.row] = dict(enumerate(admission.pages))
+        width = self.config.rows_per_request
+        tokens = plan.need.decodes * width + plan.need.prefill_tokens
+        assert 0 < tokens <= self.config.max_step_tokens
+        self.computed += tokens
+        self.writers, sampled = {}, []
+        for new in plan.admissions:
+            self.pages[new.row] = dict(enumerate(new.pages))
+            self.length[new.row], self.limit[new.row] = new.length - 1, new.max_length - 1
         for new in plan.new_pages:
             self.pages[new.row][new.index] = new.page
-        runs = [(row, self.length[row], [self.last[row]], True) for row in plan.decode_rows]
-        runs += [(chunk.row, chunk.start, chunk.token_ids, chunk.samples) for chunk in plan.chunks]
-        writes = {
-            self.slot(row, start + offset): token
-            for row, start, tokens, _ in runs
-            for offset, token in enumerate(tokens)
-        }
-        assert len(writes) == plan.token_count, "two tokens share a slot"
-        self.cache |= writes
-        sampled = []
-        for row, start, tokens, samples in runs:
-            if samples:
-                self.length[row] = end = start + len(tokens)
-                self.last[row] = next_token([self.cache[self.slot(row, p)] for p in range(end)])
-                sampled.append(self.last[row])
-        return StepResult(sampled, {})
+        for chunk in plan.chunks:
+            for position, token in enumerate(chunk.token_ids, chunk.start):
+                self.write(chunk.row, position, token)
+        for row in plan.decode_rows:
+            accepted = self.rng.randint(1, width)
+            for offset, position in enumerate(range(self.length[row], self.length[row] + width)):
+                within = position < self.limit[row]
+                if within:
+                    self.write(row, position, self.last[row] if offset < accepted else "rejected")
+                sampled.append(self.sample(row) if within and offset < accepted else NO_TOKEN)
+        return StepResult(sampled + [self.sample(c.row) for c in plan.chunks if c.samples], {})
 
 
 class Loop:
@@ -90,13 +102,18 @@ class Loop:
         raise AssertionError("requests never ended")
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
     rng = random.Random(seed)
     page_size, page_count = rng.choice([1, 2, 4, 16]), rng.randint(4, 24)
     pool = page_size * page_count
     config = SchedulerConfig(
-        rng.randint(1, 8), rng.choice([1, 3, 16, 64]), page_size, pool, seed % 5 > 0
+        rng.randint(1, 8),
+        rng.choice([1, 3, 16, 64]),
+        page_size,
+        pool,
+        seed % 5 > 0,
+        draft_steps=rng.choice([0, 0, 1, 5]),
     )
     loop, specs, aborted = Loop(config, page_count), [], set()
     stems = [rng.choices(range(1, 9), k=pool) for _ in range(2)]

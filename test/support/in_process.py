@@ -2,17 +2,20 @@
 
 from msgspec.structs import replace
 
-from distributed.agreement import StepNeed
-from model_executor.models.registry import read_model_spec
 from model_executor.startup import start_executor
-from runtime.config import executor_config
+from runtime.config import read_config
 from runtime.flags import flags_from_keywords
+from scheduler.requests import Sampling
+from scheduler.step_plan import Admission, PrefillChunk, StepPlan
 
 
 def config_for(path, **keywords):
     flags = flags_from_keywords({"model_path": path, **keywords})
-    config = executor_config(flags, read_model_spec(path))
-    return config if flags.load_format == "dummy" else replace(config, checkpoint=str(path))
+    config = read_config(flags)
+    if flags.load_format == "dummy":
+        return config
+    draft = config.draft and replace(config.draft, checkpoint=flags.speculative_draft_model_path)
+    return replace(config, target=replace(config.target, checkpoint=str(path)), draft=draft)
 
 
 def start(path, **keywords):
@@ -21,5 +24,13 @@ def start(path, **keywords):
 
 
 def run_step(executor, plan):
-    shape = executor.decide([StepNeed(plan.token_count, uniform=not plan.chunks)])
-    return executor.submit(plan, shape).wait()
+    return executor.run(plan, [plan.need], read=True).wait()
+
+
+def prefill(prompts, pages):
+    """A step that admits greedy requests to rows 1, 2 and so on, and prefills them whole."""
+    plan = StepPlan()
+    for row, (prompt, own) in enumerate(zip(prompts, pages, strict=True), start=1):
+        plan.admissions.append(Admission(row, own, len(prompt), len(prompt) + 9, Sampling(), (), 0))
+        plan.chunks.append(PrefillChunk(row, 0, prompt, True))
+    return plan

@@ -118,8 +118,8 @@ def check_serving_paths(engine, model, new_tokens=20):
     if info["graph_backend"] == "off":
         assert info["capture_plans"] == []
     else:
-        (plan,) = info["capture_plans"]
-        assert plan["replays"] and len(plan["batch_sizes"]) > 1
+        assert all(plan["replays"] for plan in info["capture_plans"])
+        assert len(info["capture_plans"][0]["batch_sizes"]) > 1
 
 
 TIGHT = {
@@ -127,6 +127,7 @@ TIGHT = {
     "page_size": 4,
     "max_total_tokens": 128,
     "cuda_graph_bs": [1, 2, 4],
+    "cuda_graph_bs_prefill": [4, 14],
     "context_length": 128,
     "skip_tokenizer_init": True,
     "log_level": "warning",

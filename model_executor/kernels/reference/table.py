@@ -5,26 +5,45 @@ from torch import Tensor
 
 from model_executor import table_layout as layout
 from model_executor.batch import Tokens
-from scheduler.step_plan import PADDING_ROW
+from scheduler.step_plan import NO_TOKEN, PADDING_PAGE, PADDING_ROW
 
 
 def prepare_tokens(
-    table: Tensor, rows: Tensor, ids: Tensor | None, positions: Tensor | None, page_size: int
-) -> Tokens:
-    """Each token's id, position and cache slot. What is None or FROM_TABLE is read from its row."""
+    table: Tensor, rows: Tensor, ids: Tensor | None, positions: Tensor, page_size: int, out: Tokens
+) -> None:
+    """Each token's id, position and cache slot. With no `ids`, all are FROM_TABLE.
 
-    def resolve(given: Tensor | None, column: int) -> Tensor:
-        stored = table[:, column].index_select(0, rows)
-        return stored if given is None else torch.where(given == layout.FROM_TABLE, stored, given)
+    A token from the table that is absent or past its request's limit is turned into padding, at
+    the nearest position that the request has.
+    """
+    if ids is None:
+        ids = torch.full_like(rows, layout.FROM_TABLE)
+    stored = ids == layout.FROM_TABLE
+    offsets = positions * stored
+    ids = torch.where(stored, table[rows, layout.LAST_TOKEN + offsets], ids)
+    wanted, last = table[rows, layout.LENGTH] + offsets, table[rows, layout.MAX_LENGTH] - 2
+    is_padding = stored & ((ids == NO_TOKEN) | (wanted > last))
+    positions = torch.where(stored, torch.minimum(wanted, last).clamp(min=0), positions)
+    slots = table[rows, layout.PAGES + positions // page_size] * page_size + positions % page_size
+    out.ids.copy_(ids.clamp(min=0))
+    out.positions.copy_(positions)
+    out.slots.copy_(slots.masked_fill(is_padding, PADDING_PAGE * page_size))
 
-    positions = resolve(positions, layout.LENGTH)
-    pages = table[rows, layout.PAGES + positions // page_size]
-    slots = pages * page_size + positions % page_size
-    return Tokens(resolve(ids, layout.LAST_TOKEN), positions, slots)
 
+def advance(table: Tensor, rows: Tensor, sampled: Tensor, width: int) -> None:
+    """Confirm each request's `width` sampled tokens, up to the first that differs from a proposal.
 
-def advance(table: Tensor, rows: Tensor, positions: Tensor, sampled: Tensor) -> None:
-    """Make each sampled token the next input of its row. The padding row never moves."""
-    real = rows != PADDING_ROW
-    table[rows[real], layout.LENGTH] = positions[real] + 1
-    table[rows[real], layout.LAST_TOKEN] = sampled[real]
+    The rest, and any past the request's limit, become NO_TOKEN. The padding row never moves.
+    """
+    for row, tokens in zip(rows[::width].tolist(), sampled.view(-1, width), strict=True):
+        if row == PADDING_ROW:
+            continue
+        entry = table[row]
+        agreed = int((tokens[:-1] == entry[layout.LAST_TOKEN + 1 :][: width - 1]).cumprod(0).sum())
+        count = min(agreed + 1, int(entry[layout.MAX_LENGTH] - entry[layout.LENGTH]) - 1)
+        # The draft never reads its own last proposal.
+        entry[layout.LAST_TOKEN - 1] = tokens[-2] if count == width > 1 else NO_TOKEN
+        if count:
+            entry[layout.LAST_TOKEN] = tokens[count - 1]
+        entry[layout.LENGTH] += count
+        tokens[count:] = NO_TOKEN

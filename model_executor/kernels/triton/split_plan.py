@@ -30,7 +30,9 @@ def _key_range(starts_ptr, positions_ptr, tiles, inside, WINDOW: tl.constexpr):
     token_count = tl.load(starts_ptr + tiles + 1, inside, 0) - first_token
     position = tl.load(positions_ptr + first_token, inside, 0)
     first_key = position * 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0)
-    return first_token, token_count, position, first_key, position + token_count
+    # Not position + token_count: positions stop at a request's limit.
+    end_key = tl.load(positions_ptr + first_token + token_count - 1, inside, -1) + 1
+    return first_token, token_count, position, first_key, end_key
 
 
 @triton.jit(do_not_specialize=["tile_count", "spare_items"])

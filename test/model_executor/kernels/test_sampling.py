@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from model_executor import table_layout as layout
+from model_executor.batch import Tokens
 from model_executor.kernels.reference.sampling import gumbel_noise
 from model_executor.request_table import RequestTable
 from scheduler.config import SchedulerConfig
@@ -25,7 +26,7 @@ SETTINGS = [
 def table_with(settings, device, banned=(), banned_until=0):
     table = RequestTable(SchedulerConfig(len(settings), 64, 4, 64), torch.device(device))
     admissions = [
-        Admission(row, [10 * row, 10 * row + 1], sampling, banned, banned_until)
+        Admission(row, [10 * row, 10 * row + 1], 4, 11, sampling, banned, banned_until)
         for row, sampling in enumerate(settings, start=1)
     ]
     table.apply(StepPlan(admissions))
@@ -89,15 +90,34 @@ def test_noise_is_unrelated_across_seeds_positions_and_ids():
 
 
 @pytest.mark.parametrize("kernels", ["triton", "reference"])
-def test_a_sampled_token_becomes_the_next_input(bench32, kernels):
+def test_confirmed_tokens_become_the_next_inputs_up_to_the_limit(bench32, kernels):
     kernels, ints = getattr(bench32, kernels), bench32.ints
-    table = table_with(SETTINGS[:2], bench32.device)
-    table.apply(StepPlan(new_pages=[NewPage(2, 2, 77)]))
-    rows = ints([2, 1, 0])
-    kernels.advance(table.rows, rows, ints([7, 4, 9]), ints([50, 60, 70]))
-    tokens = kernels.prepare_tokens(table.rows, rows, None, None, 4)
-    assert [t.tolist() for t in tokens] == [[50, 60, 0], [8, 5, 0], [77 * 4, 11 * 4 + 1, 0]]
+    table = table_with(SETTINGS[:2], bench32.device)  # Each has 4 tokens, and may reach 11.
+    table.apply(StepPlan(new_pages=[NewPage(1, 2, 77)]))
 
-    given = ints([layout.FROM_TABLE, 3, layout.FROM_TABLE])
-    tokens = kernels.prepare_tokens(table.rows, rows, given, given, 4)
-    assert [t.tolist() for t in tokens] == [[50, 3, 0], [8, 3, 0], [77 * 4, 10 * 4 + 3, 0]]
+    def prepare(rows, offsets, ids=None):
+        rows, out = ints(rows), Tokens.like(ints(rows))
+        kernels.prepare_tokens(table.rows, rows, ids and ints(ids), ints(offsets), 4, out)
+        return [column.tolist() for column in out]
+
+    def advance(rows, sampled):
+        tokens = ints(sampled)
+        kernels.advance(table.rows, ints(rows), tokens, len(rows) // len(set(rows)))
+        return tokens.tolist()
+
+    advance([2, 1, 0], [50, 60, 70])
+    assert prepare([2, 1, 0], [0, 0, 0]) == [[50, 60, 0], [4, 4, 0], [21 * 4, 11 * 4, 0]]
+    assert prepare([2, 1], [0, 3], [layout.FROM_TABLE, 9]) == [
+        [50, 9],
+        [4, 3],
+        [21 * 4, 10 * 4 + 3],
+    ]
+
+    table.rows[:, layout.LAST_TOKEN + 1 : layout.LAST_TOKEN + 4] = ints([5, 6, 7])
+    assert advance([1] * 4 + [2] * 4, [5, 6, 7, 8, 5, 9, 7, 8]) == [5, 6, 7, 8, 5, 9, -1, -1]
+    # Only the request that accepted every proposal has one that the draft has not read.
+    assert prepare([1, 1, 2, 2], [-1, 0] * 2) == [[7, 8, 0, 9], [7, 8, 5, 6], [47, 77 * 4, 0, 86]]
+
+    assert prepare([1] * 4, range(4))[1:] == [[8, 9, 9, 9], [77 * 4, 77 * 4 + 1, 0, 0]]
+    assert advance([1] * 4, [5, 6, 7, 8]) == [5, 6, -1, -1]
+    assert advance([1] * 4, [5, 6, 7, 8]) == [-1] * 4

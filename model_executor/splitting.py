@@ -1,15 +1,18 @@
 """Whether a model can be split over a topology, checked before any weight loads."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from distributed.errors import StartupError
 from distributed.topology import Topology, can_split_heads, divisors, nearest
-from model_executor.models.spec import ExpertsSpec, ModelSpec
+from model_executor.config import ModelConfig
+from model_executor.models.spec import ExpertsSpec
 
 
-def check_split(model: ModelSpec, topology: Topology) -> None:
+def check_split(models: Sequence[ModelConfig], topology: Topology) -> None:
     """Raise, with the nearest values that would work, unless every layer can be split."""
-    obstacle = _obstacle(model, topology)
+    obstacle = _obstacle(models, topology)
     if obstacle is None:
         return
     size = topology.tp_size
@@ -24,18 +27,25 @@ def check_split(model: ModelSpec, topology: Topology) -> None:
     }
     advice = []
     for name, values in options.items():
-        workable = [v for v in values if not _obstacle(model, replace(topology, **{name: v}))]
+        workable = [v for v in values if not _obstacle(models, replace(topology, **{name: v}))]
         if workable:
             flag = "--attn-dp-size" if name == "dp_size" else f"--{name.replace('_', '-')}"
             advice.append(f"{flag} {nearest(getattr(topology, name), workable)}")
     raise StartupError(f"{obstacle}; use {', or '.join(advice) or '--tp-size 1'}")
 
 
-def _obstacle(model: ModelSpec, topology: Topology) -> str | None:
-    if topology.ep_size > 1 and not model.has_experts:
+def _obstacle(models: Sequence[ModelConfig], topology: Topology) -> str | None:
+    if topology.ep_size > 1 and not any(model.spec.has_experts for model in models):
         return f"--ep-size {topology.ep_size} needs a model with experts"
-    placement = topology.placement(0)
-    for layer in set(model.layers):
+    for model in models:
+        if obstacle := _layer_obstacle(model, topology):
+            return f"the draft's {obstacle}" if model.is_draft else obstacle
+    return None
+
+
+def _layer_obstacle(model: ModelConfig, topology: Topology) -> str | None:
+    placement = model.placement(topology, 0)
+    for layer in dict.fromkeys(model.spec.layers):
         attention, mlp = layer.attention, layer.mlp
         if not can_split_heads(attention.query_heads, attention.kv_heads, topology.attn_tp_size):
             return (
@@ -48,5 +58,5 @@ def _obstacle(model: ModelSpec, topology: Topology) -> str | None:
             if mlp.count % topology.ep_size:
                 return f"{mlp.count} experts cannot be split {topology.ep_size} ways"
         if mlp.width < parts:
-            return f"an MLP of width {mlp.width} cannot be split {parts} ways"
+            return f"MLPs of width {mlp.width} cannot be split {parts} ways"
     return None

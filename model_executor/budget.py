@@ -1,0 +1,107 @@
+"""A rank's memory budget. The planner estimates the terms that a running rank measures."""
+
+import msgspec
+
+from model_executor.config import ExecutorConfig
+from model_executor.models.sizes import activation_values, weight_bytes
+
+MIB = 2**20
+PEAK_FRACTION = 0.9  # Of the card, with everything counted.
+# Kernels that load later, and fragmentation.
+MARGIN_BYTES = 192 * MIB
+# The driver's own memory for one layer of one graph, measured on an H100.
+GRAPH_BYTES_PER_LAYER = MIB // 16
+# The CUDA context with cuBLAS and FlashInfer, and an NCCL communicator, measured on an H100.
+CONTEXT_BYTES = 800 * MIB
+COMMUNICATOR_BYTES = 300 * MIB
+
+
+class RankBudget(msgspec.Struct, frozen=True):
+    rank: int
+    attn_dp_rank: int
+    attn_tp_rank: int
+    moe_ep_rank: int
+    gpu_id: int
+    weight_bytes: int
+    logits_bytes: int
+    workspace_bytes: int
+    kv_bytes_per_token: int
+    kv_tokens: int  # What this rank could hold. Its group's pool is its members' least.
+
+
+def item_size(config: ExecutorConfig) -> int:
+    return 4 if config.dtype == "float32" else 2
+
+
+def kv_bytes_per_token(config: ExecutorConfig, rank: int) -> int:
+    shard = config.topology.placement(rank).attention
+    return sum(m.spec.cache_values_per_token(shard) for m in config.models) * item_size(config)
+
+
+def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
+    """What a rank has yet to allocate when it sizes its pool: mostly its graphs."""
+    if config.graphs.backend != "cuda":
+        return MARGIN_BYTES
+    layers, pool = 0, 0
+    for name, plan in config.capture_plans().items():
+        model = config.model_of(name)
+        forwards = config.limits.draft_steps - 1 if name == "draft" else 1
+        layers += len(plan.capture_bs) * len(model.spec.layers) * forwards
+        rows = plan.capture_bs[-1] * plan.rows_per_request
+        placement = model.placement(config.topology, rank)
+        pool = max(pool, activation_values(model.spec, placement, rows, plan.workspace_rows))
+    return MARGIN_BYTES + layers * GRAPH_BYTES_PER_LAYER + pool * item_size(config) * 5 // 4
+
+
+def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
+    page_size = config.limits.page_size
+    pages = pool_bytes // (kv_bytes_per_token(config, rank) * page_size) - 1  # One is for padding.
+    if config.max_total_tokens is not None:
+        pages = min(pages, config.max_total_tokens // page_size)
+    return max(pages, 0)
+
+
+def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankBudget:
+    topology, limits, size = config.topology, config.limits, item_size(config)
+    weights = workspaces = activations = rotary = 0
+    for model in config.models:
+        spec, placement = model.spec, model.placement(topology, rank)
+        rows = config.eager_workspace_rows(model)
+        weights += weight_bytes(spec, placement, size)
+        workspaces += rows * spec.hidden_size * size
+        activations = max(
+            activations, activation_values(spec, placement, limits.max_step_tokens, rows)
+        )
+        rotary += limits.context_length * len(spec.rope.frequencies) * 8
+    for name, plan in config.capture_plans().items():
+        workspaces += plan.workspace_rows * config.model_of(name).spec.hidden_size * size
+    vocab_size, sampled = (
+        config.target.spec.vocab_size,
+        limits.max_running_requests * limits.rows_per_request,
+    )
+    logits = config.logits_rows() * vocab_size * 4
+    eager_logits = sampled * vocab_size * 4 if sampled > config.logits_rows() else 0
+    communicators = (topology.tp_size > 1) + (1 < topology.attn_tp_size < topology.tp_size)
+
+    share = card_bytes // config.gpu_ids.count(config.gpu_ids[rank])
+    if config.mem_fraction_static is None:
+        used = weights + logits + workspaces + rotary + activations * size + eager_logits
+        used += (
+            CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + bytes_needed_later(config, rank)
+        )
+        pool = int(share * PEAK_FRACTION) - used
+    else:
+        pool = int(share * config.mem_fraction_static) - weights
+    placement = topology.placement(rank)
+    return RankBudget(
+        rank=rank,
+        attn_dp_rank=placement.group,
+        attn_tp_rank=placement.attention.part,
+        moe_ep_rank=placement.experts.part,
+        gpu_id=config.gpu_ids[rank],
+        weight_bytes=weights,
+        logits_bytes=logits,
+        workspace_bytes=workspaces,
+        kv_bytes_per_token=kv_bytes_per_token(config, rank),
+        kv_tokens=pages_in(config, rank, pool) * limits.page_size,
+    )
