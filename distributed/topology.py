@@ -1,27 +1,12 @@
 """How T ranks form D attention groups, and which slice of the model each rank holds."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
-from distributed.errors import StartupError
-
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
-
-
-def nearest(wanted: int, workable: Iterable[int]) -> str:
-    """The workable values on either side of `wanted`, worded for an error message."""
-    values = sorted(set(workable))
-    below = [value for value in values if value < wanted][-1:]
-    above = [value for value in values if value > wanted][:1]
-    return " or ".join(map(str, below + above))
 
 
 class Shard(NamedTuple):
@@ -42,19 +27,12 @@ class Shard(NamedTuple):
 
 
 class Topology(msgspec.Struct, frozen=True):
+    """`dp_size` and `ep_size` each divide `tp_size`, once the flags have been checked."""
+
     tp_size: int = 1
     dp_size: int = 1
     ep_size: int = 1
     replicate_dense_mlp: bool = False
-
-    def __post_init__(self) -> None:
-        for flag, size in (("--dp-size", self.dp_size), ("--ep-size", self.ep_size)):
-            if self.tp_size % size:
-                raise StartupError(
-                    f"{flag} {size} does not divide --tp-size {self.tp_size}; use {flag} "
-                    f"{nearest(size, divisors(self.tp_size))}, "
-                    f"or --tp-size {round_up(self.tp_size, size)}"
-                )
 
     @property
     def attn_tp_size(self) -> int:

@@ -10,25 +10,39 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from distributed.errors import StartupError
+
+# A Unix socket's whole path must fit in 107 bytes.
+LONGEST_TEMPORARY_PATH = 70
+
+
+def private_folder() -> Path:
+    """A new folder for the ranks' sockets, which only this user can open."""
+    if len(os.fsencode(parent := tempfile.gettempdir())) > LONGEST_TEMPORARY_PATH:
+        raise StartupError(f"{parent} is too long a path for sockets; set TMPDIR to a shorter one")
+    return Path(tempfile.mkdtemp(prefix="lockstep-"))
+
 
 class LocalRanks:
-    """Runs `entry_point(rank, folder)` in one process per rank.
+    """Runs `entry_point(rank, folder)` in one process per rank, and removes `folder` after them.
 
-    `entry_point` is "module:function". `folder` is private to this user and lasts as long as the
-    ranks. `on_exit(rank, cause)` is called, from another thread, for a rank that ends by itself.
+    `entry_point` is "module:function". `on_exit(rank, cause)` is called, from another thread, for a
+    rank that ends by itself.
     """
 
-    def __init__(self, entry_point: str, count: int, on_exit: Callable[[int, str], None]) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="lockstep-"))
+    def __init__(
+        self, entry_point: str, folder: Path, count: int, on_exit: Callable[[int, str], None]
+    ) -> None:
+        self._folder = folder
         self._stopping = False
         self._on_exit = on_exit
-        command = [sys.executable, "-P", "-m", "launch.rank_process", entry_point, str(self.folder)]
+        command = [sys.executable, "-P", "-m", "launch.rank_process", str(os.getpid()), entry_point]
         # Ranks import the same code as this process, whatever their working directory holds.
         import_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         self._processes = [
             subprocess.Popen(
-                [*command, str(rank)],
-                stdin=subprocess.PIPE,  # Never written: its closing tells a rank that we are gone.
+                [*command, str(folder), str(rank)],
+                stdin=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": import_path},
                 start_new_session=True,  # Ctrl-C is for this process to handle.
             )
@@ -43,8 +57,8 @@ class LocalRanks:
         for process in self._processes:
             process.kill()
         for process in self._processes:
-            process.communicate()
-        shutil.rmtree(self.folder, ignore_errors=True)
+            process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _watch(self, rank: int) -> None:
         code = self._processes[rank].wait()

@@ -5,18 +5,26 @@ import pkgutil
 import shutil
 import sys
 import threading
+import time
 from pathlib import Path
 
+POLL_SECONDS = 0.25
 
-def _exit_with_launcher(folder: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)
+
+def _exit_with_launcher(launcher: int, folder: Path) -> None:
+    # A pipe would outlive the launcher in any process that it forked, and a death signal would come
+    # as soon as the thread that started us ended.
+    while os.getppid() == launcher:
+        time.sleep(POLL_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 def main() -> None:
-    entry_point, folder, rank = sys.argv[1:]
-    threading.Thread(target=_exit_with_launcher, args=(Path(folder),), daemon=True).start()
+    launcher, entry_point, folder, rank = sys.argv[1:]
+    threading.Thread(
+        target=_exit_with_launcher, args=(int(launcher), Path(folder)), daemon=True
+    ).start()
     try:
         pkgutil.resolve_name(entry_point)(int(rank), Path(folder))
     except Exception as error:

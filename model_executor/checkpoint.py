@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub."""
 
 import json
+import os
 from pathlib import Path
 
 import msgspec
@@ -17,8 +18,8 @@ TOKENIZER_FILES = [
     "vocab.json",
     "merges.txt",
 ]
-# Some repositories hold a second copy of the weights, under other names.
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 
 
 class _Index(msgspec.Struct):
@@ -29,6 +30,8 @@ def fetch(model_path: str, patterns: list[str]) -> Path:
     """The folder of `model_path`, after downloading any of `patterns` that a hub model lacks."""
     if (folder := Path(model_path).expanduser()).is_dir():
         return folder.absolute()
+    if model_path.startswith(("/", ".", "~")):
+        raise StartupError(f"{model_path!r} is not a folder")
     from huggingface_hub import snapshot_download  # Slow to import, and not needed for a folder.
 
     try:
@@ -40,10 +43,17 @@ def fetch(model_path: str, patterns: list[str]) -> Path:
         ) from error
 
 
+def fetch_weights(model_path: str) -> Path:
+    """Only the files that the index lists: some repositories hold a second copy of the weights."""
+    folder = fetch(model_path, [INDEX_FILE, SINGLE_FILE])
+    missing = [os.path.relpath(path, folder) for path in weight_files(folder) if not path.exists()]
+    return fetch(model_path, missing) if missing else folder
+
+
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX_FILE
     if not index.exists():
-        if (single := folder / "model.safetensors").exists():
+        if (single := folder / SINGLE_FILE).exists():
             return [single]
         raise StartupError(f"{folder} has neither {single.name} nor {index.name}")
     try:

@@ -20,7 +20,6 @@ class ModelConfig(msgspec.Struct, frozen=True):
     """The target model or its draft."""
 
     spec: ModelSpec
-    checkpoint: str | None = None  # A folder of safetensors files, or None for random weights.
     is_draft: bool = False
 
     def gathers(self, topology: Topology) -> GatherRequirements:

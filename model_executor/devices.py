@@ -8,6 +8,7 @@ import torch
 from distributed.errors import StartupError
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.suite import Kernels
+from model_executor.splitting import nearest_workable
 
 
 def select_device(config: ExecutorConfig, rank: int) -> torch.device:
@@ -20,10 +21,10 @@ def select_device(config: ExecutorConfig, rank: int) -> torch.device:
         shared = ",".join(
             str(index * visible // len(config.gpu_ids)) for index in range(len(config.gpu_ids))
         )
-        fewer = f"--tp-size {visible}, or " if visible < len(config.gpu_ids) else ""
         raise StartupError(
             f"the ranks need GPUs {sorted(set(config.gpu_ids))}, but only {visible} can be seen; "
-            f"use {fewer}--gpu-ids {shared}"
+            f"{nearest_workable(config.models, config.topology, visible)}; "
+            f"or keep them, with --gpu-ids {shared}"
         )
     return torch.device("cuda", config.gpu_ids[rank])
 

@@ -21,11 +21,11 @@ def count_pages(config: ExecutorConfig, rank: int, weight_bytes: int, groups: Pr
     else:
         budget = _cpu_budget(config, weight_bytes)
     counts = groups.share(pages_in(config, rank, budget))
-    if not counts[rank]:
+    if not all(counts):
         raise StartupError(
-            f"no memory is left for the KV pool: the weights take {gib(weight_bytes)} and leave "
-            f"it {gib(budget)}; free some, raise --mem-fraction-static or --tp-size, or lower "
-            "--chunked-prefill-size"
+            f"no memory is left for a KV pool on rank {counts.index(0)}, beside about "
+            f"{gib(weight_bytes)} of weights; free some, raise --mem-fraction-static or --tp-size, "
+            "or lower --chunked-prefill-size or --page-size"
         )
     topology = config.topology
     return min(counts[member] for member in topology.members(topology.placement(rank).group))

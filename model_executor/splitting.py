@@ -1,40 +1,52 @@
-"""Whether a model can be split over a topology, checked before any weight loads."""
+"""Whether models can be split over a topology, checked before any weight loads."""
 
 from collections.abc import Sequence
-
-from msgspec.structs import replace
+from itertools import islice
+from math import log
 
 from distributed.errors import StartupError
-from distributed.topology import Topology, can_split_heads, divisors, nearest
+from distributed.topology import Topology, can_split_heads
 from model_executor.config import ModelConfig
 from model_executor.models.spec import ExpertsSpec
 
 
 def check_split(models: Sequence[ModelConfig], topology: Topology) -> None:
-    """Raise, with the nearest values that would work, unless every layer can be split."""
-    obstacle = _obstacle(models, topology)
-    if obstacle is None:
-        return
-    size = topology.tp_size
-    options = {
-        "tp_size": [
-            other
-            for other in range(1, 2 * size + 1)
-            if other % topology.dp_size == 0 and other % topology.ep_size == 0
-        ],
-        "dp_size": divisors(size),
-        "ep_size": divisors(size),
-    }
-    advice = []
-    for name, values in options.items():
-        workable = [v for v in values if not _obstacle(models, replace(topology, **{name: v}))]
-        if workable:
-            flag = "--attn-dp-size" if name == "dp_size" else f"--{name.replace('_', '-')}"
-            advice.append(f"{flag} {nearest(getattr(topology, name), workable)}")
-    raise StartupError(f"{obstacle}; use {', or '.join(advice) or '--tp-size 1'}")
+    if obstacle := _obstacle(models, topology):
+        raise StartupError(
+            f"{obstacle}; {nearest_workable(models, topology, 2 * topology.tp_size)}"
+        )
+
+
+def nearest_workable(models: Sequence[ModelConfig], wanted: Topology, most_ranks: int) -> str:
+    """Advice: the two whole sets of sizes that are nearest to `wanted` and work."""
+
+    def distance(other: Topology) -> float:
+        ranks, groups, experts = (
+            abs(log(getattr(other, name) / getattr(wanted, name)))
+            for name in ("tp_size", "dp_size", "ep_size")
+        )
+        return 4 * ranks + groups + experts  # The rank count is the machine's.
+
+    candidates = [
+        Topology(ranks, groups, experts, wanted.replicate_dense_mlp)
+        for ranks in range(1, most_ranks + 1)
+        for divisors in [[size for size in range(1, ranks + 1) if ranks % size == 0]]
+        for groups in divisors
+        for experts in divisors
+    ]
+    workable = (other for other in sorted(candidates, key=distance) if not _obstacle(models, other))
+    flags = [
+        f"'--tp-size {other.tp_size} --attn-dp-size {other.dp_size} --ep-size {other.ep_size}'"
+        for other in islice(workable, 2)
+    ]
+    return f"in place of these sizes, use {' or '.join(flags)}"
 
 
 def _obstacle(models: Sequence[ModelConfig], topology: Topology) -> str | None:
+    if topology.tp_size % topology.dp_size:
+        return f"{topology.tp_size} ranks cannot form {topology.dp_size} equal attention groups"
+    if topology.tp_size % topology.ep_size:
+        return f"--ep-size {topology.ep_size} does not divide --tp-size {topology.tp_size}"
     if topology.ep_size > 1 and not any(model.spec.has_experts for model in models):
         return f"--ep-size {topology.ep_size} needs a model with experts"
     for model in models:

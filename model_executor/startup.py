@@ -1,7 +1,7 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,12 +19,22 @@ from model_executor.layers.decoder import Decoder
 from model_executor.memory import count_pages
 from model_executor.phases import Phase, gib, phase
 from model_executor.weights import Weights
+from scheduler.step_plan import StepPlan
 
 logger = logging.getLogger(__name__)
 
 
-def start_executor(config: ExecutorConfig, rank: int, rendezvous: str) -> tuple[Executor, int]:
-    """The executor, ready to serve, and its group's page count."""
+def start_executor(
+    config: ExecutorConfig,
+    rank: int,
+    rendezvous: str,
+    checkpoints: Callable[[], Sequence[str | None]],
+) -> tuple[Executor, int]:
+    """The executor, ready to serve, and its group's page count.
+
+    `checkpoints` waits for each model's folder, or None for random weights. It is called once the
+    devices are known to work, so that a refusal need not wait for a download.
+    """
     config = config.resolve_auto(has_gpu=torch.cuda.device_count() > 0)
     with phase("Opening the device") as current:
         device = select_device(config, rank)
@@ -32,15 +42,18 @@ def start_executor(config: ExecutorConfig, rank: int, rendezvous: str) -> tuple[
         shares_card = device.type == "cuda" and len(set(config.gpu_ids)) < len(config.gpu_ids)
         groups = join_process_groups(config.topology, rank, rendezvous, device, shares_card)
         current.status = f"{device}, {config.dtype}"
-    decoders = [_load(config, model, rank, device, kernels) for model in config.models]
+    decoders = [
+        _load(config, model, folder, rank, device, kernels)
+        for model, folder in zip(config.models, checkpoints(), strict=True)
+    ]
 
     with _allocating(
-        "Warming up", "lower --chunked-prefill-size or --max-running-requests"
+        "Warming up", "lower --chunked-prefill-size, --max-running-requests or --page-size"
     ) as current:
         backend = CudaGraphBackend() if config.graphs.backend == "cuda" else StaticBackend()
         executor = Executor(config, decoders, groups, backend)
         current.status = f"prefill attention: {executor.models[0].attention.prefill_backend}"
-        _warm_up(executor)
+        _warm_up(executor, config.topology.placement(rank).group)
 
     with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:
         weight_bytes = sum(decoder.context.weights.nbytes for decoder in decoders)
@@ -61,9 +74,9 @@ def _allocating(name: str, advice: str) -> Iterator[Phase]:
     try:
         with phase(name) as current:
             yield current
-    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
-        # The driver's own allocations fail with the more general error.
-        if "out of memory" not in str(error):
+    except RuntimeError as error:
+        # The driver and the CPU allocator raise nothing more specific.
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
             raise
         figures = ""
         if torch.cuda.is_initialized():
@@ -75,23 +88,28 @@ def _allocating(name: str, advice: str) -> Iterator[Phase]:
 
 
 def _load(
-    config: ExecutorConfig, model: ModelConfig, rank: int, device: torch.device, kernels: Kernels
+    config: ExecutorConfig,
+    model: ModelConfig,
+    folder: str | None,
+    rank: int,
+    device: torch.device,
+    kernels: Kernels,
 ) -> Decoder:
     name = "Loading the draft's weights" if model.is_draft else "Loading weights"
     with _allocating(name, "raise --tp-size") as current:
         weights = Weights(getattr(torch, config.dtype), device)
         placement = model.placement(config.topology, rank)
         decoder = Decoder(model.spec, config.limits.context_length, placement, weights, kernels)
-        if model.checkpoint is None:
+        if folder is None:
             progress = weights.randomize()
         else:
-            progress = weights.load(Path(model.checkpoint), model.spec.unused_prefixes)
+            progress = weights.load(Path(folder), model.spec.unused_prefixes)
         for done in progress:
             current.status = f"{gib(done)} of {gib(weights.nbytes)}"
     return decoder
 
 
-def _warm_up(executor: Executor) -> None:
+def _warm_up(executor: Executor, group: int) -> None:
     """Run eagerly over a pool of only the padding page."""
     config = executor.config
     steps = [dummy_step(config.limits, tokens=1, decodes=0)]
@@ -104,6 +122,9 @@ def _warm_up(executor: Executor) -> None:
     for plan in steps:
         if result := executor.run(plan, [plan.need] * config.topology.dp_size, read=True):
             result.wait()
+    if config.groups_agree:  # With one group busy, rows are packed, by another collective.
+        plans = [steps[0], *[StepPlan()] * (config.topology.dp_size - 1)]
+        executor.run(plans[group], [plan.need for plan in plans], read=False)
 
 
 def _capture(executor: Executor, runner: str) -> None:

@@ -1,23 +1,19 @@
 """The server without HTTP."""
 
-import asyncio
-import threading
-from argparse import Namespace
-from collections.abc import AsyncIterator, Coroutine, Iterator
+import json
+from collections.abc import AsyncGenerator, Generator
 from os import PathLike
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
-import uvloop
 
 from runtime.api.fields import parse_json
-from runtime.api.generate import GenerateCall, prepare_generate
+from runtime.api.generate import prepare_generate
 from runtime.errors import RequestError
 from runtime.flags import flags_from_keywords
 from runtime.front_end import FrontEnd
 from runtime.logs import configure_logging
-
-Result = TypeVar("Result")
+from runtime.threads import LoopThread
 
 
 class Engine:
@@ -30,14 +26,15 @@ class Engine:
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
         parsed = flags_from_keywords({"model_path": model_path, **flags})
         configure_logging(parsed.log_level, "engine")
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
-        self._thread.start()
-        self._lock = threading.Lock()
-        self._stopped = False
-        self._front_end = self._run(_create_front_end(parsed))
+
+        async def create() -> FrontEnd:
+            return FrontEnd(parsed)
+
+        self._loop = LoopThread()
+        self._front_end = self._loop.run(create())
+        self._loop.at_stop(self._front_end.close)
         try:
-            self._run(self._front_end.start())
+            self._loop.run(self._front_end.start())
         except BaseException:
             self.shutdown()
             raise
@@ -56,45 +53,35 @@ class Engine:
     ) -> Any:
         """Takes `/generate`'s fields and returns its answer, or with `stream=True` its chunks."""
         try:
+            json.dumps(sampling_params, allow_nan=False)  # msgspec would write NaN as null.
             # Through JSON, so that both ways in have the very same checks.
             raw = msgspec.json.encode({"text": text, "sampling_params": sampling_params, **fields})
         except (TypeError, ValueError) as error:
             raise RequestError(f"the request cannot be written as JSON: {error}") from error
         body = parse_json(raw)
-        if body.get("stream") is True:
-            return self._iterate(self._run(prepare_generate(self._front_end, body)))
-        return self._run(self._answer(body))
+        if body.get("stream") is not True:
+            return self._loop.run(self._answer(body))
+        chunks = self._iterate(body)
+        next(chunks)  # So that a refusal is raised here, and the request starts now.
+        return chunks
 
     def server_info(self) -> dict[str, Any]:
         """What `/server_info` returns."""
-        return self._run(self._front_end.server_info())
+        return self._loop.run(self._front_end.server_info())
 
     def flush_cache(self, timeout: float = 0) -> None:
         """Empty the prefix cache, waiting up to `timeout` seconds for live requests to end."""
-        self._run(self._front_end.flush_cache(timeout))
+        self._loop.run(self._front_end.flush_cache(timeout))
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         async def abort() -> None:
             self._front_end.abort(rid, abort_all)
 
-        self._run(abort())
+        self._loop.run(abort())
 
     def shutdown(self) -> None:
         """End the ranks. Calls still in progress raise `RequestError`."""
-        with self._lock:
-            if self._stopped:
-                return
-            self._stopped = True
-        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _close(self) -> None:
-        self._front_end.close()
-        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(calls)
-        await self._loop.shutdown_asyncgens()
+        self._loop.stop()
 
     async def _answer(self, body: dict[str, Any]) -> Any:
         call = await prepare_generate(self._front_end, body)
@@ -102,12 +89,14 @@ class Engine:
             await job.wait()
             return call.response(job)
 
-    def _iterate(self, call: GenerateCall) -> Iterator[dict[str, Any]]:
-        """Dropping the iterator drops `chunks`, which the loop then closes, aborting the job."""
+    def _iterate(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """Closing or dropping this drops `chunks`, which the loop then closes, aborting the job."""
+        front_end = self._front_end
 
-        async def stream() -> AsyncIterator[dict[str, Any] | None]:
-            with self._front_end.submit(call.requests) as job:
-                yield None
+        async def stream() -> AsyncGenerator[dict[str, Any], None]:
+            call = await prepare_generate(front_end, body)
+            with front_end.submit(call.requests) as job:
+                yield {}
                 async for chunk in call.chunks(job):
                     yield chunk
 
@@ -116,20 +105,5 @@ class Engine:
         async def advance() -> dict[str, Any] | None:
             return await anext(chunks, None)
 
-        self._run(advance())  # A refusal is raised here, not at the first chunk.
-        return iter(lambda: self._run(advance()), None)
-
-    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        with self._lock:
-            if self._stopped:
-                work.close()
-                raise RequestError("the engine has been shut down", status=503)
-            outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return outcome.result()
-        finally:
-            outcome.cancel()  # After Ctrl-C, this aborts the call's requests.
-
-
-async def _create_front_end(flags: Namespace) -> FrontEnd:
-    return FrontEnd(flags)
+        while (chunk := self._loop.run(advance())) is not None:
+            yield chunk

@@ -194,4 +194,8 @@ def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:
             argv += [flag, ",".join(items)] if name == "gpu_ids" else [flag, *items]
         elif value is not None and value is not False:
             argv.append(f"{flag}={value}")
-    return parse_flags(argv)
+    flags = parse_flags(argv)
+    for name, value in keywords.items():
+        if (value is None or value is False) and not hasattr(flags, name):
+            raise StartupError(f"unrecognized keyword: {name}")
+    return flags

@@ -1,7 +1,6 @@
 """Takes checked requests to the ranks and brings their tokens back. HTTP and `Engine` share it."""
 
 import asyncio
-import itertools
 import logging
 import random
 import time
@@ -11,11 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from distributed.errors import StartupError
-from model_executor.checkpoint import TOKENIZER_FILES, WEIGHT_FILES, fetch
-from model_executor.config import ExecutorConfig
+from model_executor.checkpoint import TOKENIZER_FILES, fetch, fetch_weights
 from model_executor.phases import phase
 from runtime.config import read_config
 from runtime.errors import RequestError
@@ -46,7 +42,9 @@ class FrontEnd:
         self._link: RankLink | None = None
         self._live: dict[int, Generation] = {}
         self._idle = asyncio.Event()
-        self._ids = itertools.count()
+        self._next_id = 0
+        if flags.random_seed is None:  # Drawn here, so that `/server_info` can report it.
+            flags.random_seed = random.getrandbits(32)
         self._seeds = random.Random(flags.random_seed)
 
     async def start(self) -> None:
@@ -74,22 +72,23 @@ class FrontEnd:
     def submit(self, requests: Sequence[GenerationRequest]) -> Iterator[Job]:
         """Start all of `requests`, or refuse them all. Leaving aborts any that still run."""
         link = self.require_ready()
-        specs = [
-            self._limits.check(request, next(self._ids), self._seeds.getrandbits(64))
-            for request in requests
-        ]
-        job, by_group = Job(), defaultdict(list)
+        specs = []
+        for request in requests:
+            specs.append(self._limits.check(request, self._next_id, self._seeds.getrandbits(64)))
+            self._next_id += request.choices
+        job, by_group, tokenizer = Job(), defaultdict(list), self.tokenizer
         for request, spec in zip(requests, specs, strict=True):
-            group = self._router.assign(request.prompt_ids, request.group)
-            text = (
-                None
-                if self.tokenizer is None
-                else TextStream(
-                    self.tokenizer, request.stop, request.keep_stop, request.skip_special_tokens
+            route = self._router.assign(request.prompt_ids, request.choices, request.group)
+            by_group[route.group].append((spec, request.choices))
+            for request_id in range(spec.id, spec.id + request.choices):
+                text = (
+                    None
+                    if tokenizer is None
+                    else TextStream(
+                        tokenizer, request.stop, request.keep_stop, request.skip_special_tokens
+                    )
                 )
-            )
-            self._live[spec.id] = Generation(job, spec.id, group, request, text)
-            by_group[group].append(spec)
+                self._live[request_id] = Generation(job, request_id, route, request, text)
         for group, submitted in by_group.items():
             link.send(group, Submit(submitted))
         try:
@@ -121,25 +120,18 @@ class FrontEnd:
 
     async def _start(self) -> None:
         started, flags = time.monotonic(), self._flags
-        with phase("Fetching the model"):
-            self.config = config = await in_thread(_fetch_models, flags)
-        setup = Setup(config, flags.log_level)
-        self._link = RankLink(setup, self._on_progress, self._on_failure)
-        eos_token_ids = set(config.target.spec.eos_token_ids)
-        if not flags.skip_tokenizer_init:
-            with phase("Loading the tokenizer"):
-                path = flags.tokenizer_path or flags.model_path
-                folder = await in_thread(
-                    fetch, path, TOKENIZER_FILES + ["*.py"] * flags.trust_remote_code
-                )
-                self.tokenizer = await in_thread(
-                    Tokenizer, folder, flags.trust_remote_code, config.limits.context_length
-                )
-            eos_token_ids |= self.tokenizer.eos_token_ids
+        with phase("Reading the configuration"):
+            self.config = config = await in_thread(read_config, flags)
+        self._link = RankLink(Setup(config, flags.log_level), self._on_progress, self._on_failure)
+        await asyncio.gather(self._fetch_weights(self._link), self._load_tokenizer())
         ready = await self._link.ready()
+        eos_token_ids = {
+            *config.target.spec.eos_token_ids,
+            *(self.tokenizer.eos_token_ids if self.tokenizer else ()),
+        }
         self._ready, limits = ready[0], config.limits
         page_counts = [leader.page_count for leader in ready[:: config.topology.attn_tp_size]]
-        self._router = Router(page_counts, limits.page_size, limits.radix_cache)
+        self._router = Router(page_counts, limits)
         self._limits = RequestLimits(
             vocab_size=config.target.spec.vocab_size,
             context_length=limits.context_length,
@@ -152,6 +144,26 @@ class FrontEnd:
         )
         self._unavailable = None
         logger.info("Start-up took %.2f s", time.monotonic() - started)
+
+    async def _fetch_weights(self, link: RankLink) -> None:
+        flags = self._flags
+        paths = [flags.model_path, flags.speculative_draft_model_path][: len(self.config.models)]
+        if flags.load_format == "dummy":
+            link.announce([None] * len(paths))
+            return
+        with phase("Fetching weights"):
+            link.announce([str(await in_thread(fetch_weights, path)) for path in paths])
+
+    async def _load_tokenizer(self) -> None:
+        flags, context_length = self._flags, self.config.limits.context_length
+        if flags.skip_tokenizer_init:
+            return
+        with phase("Loading the tokenizer"):
+            files = TOKENIZER_FILES + ["*.py"] * flags.trust_remote_code
+            folder = await in_thread(fetch, flags.tokenizer_path or flags.model_path, files)
+            self.tokenizer = await in_thread(
+                Tokenizer, folder, flags.trust_remote_code, context_length
+            )
 
     def _on_progress(self, tokens: list[Progress]) -> None:
         for progress in tokens:
@@ -177,7 +189,7 @@ class FrontEnd:
         by_group = defaultdict(list)
         for generation in generations:
             if generation.finish is None:
-                by_group[generation.group].append(generation.id)
+                by_group[generation.route.group].append(generation.id)
                 self._end(generation, finish)
         if self._link is not None:
             for group, ids in by_group.items():
@@ -186,17 +198,6 @@ class FrontEnd:
     def _end(self, generation: Generation, finish: Finish) -> None:
         generation.end(finish)
         del self._live[generation.id]
-        self._router.release(generation.group, len(generation.request.prompt_ids))
+        self._router.release(generation.route)
         if not self._live:
             self._idle.set()
-
-
-def _fetch_models(flags: Namespace) -> ExecutorConfig:
-    config = read_config(flags)
-    if flags.load_format == "dummy":
-        return config
-    target = replace(config.target, checkpoint=str(fetch(flags.model_path, WEIGHT_FILES)))
-    draft = config.draft and replace(
-        config.draft, checkpoint=str(fetch(flags.speculative_draft_model_path, WEIGHT_FILES))
-    )
-    return replace(config, target=target, draft=draft)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from runtime.errors import RequestError
 from runtime.request import GenerationRequest
+from runtime.routing import Route
 from runtime.text.stream import TextStream
 from scheduler.requests import Progress, TokenLogprobs
 
@@ -21,11 +22,11 @@ class Generation:
     """Readers keep their own place in the lists, so a slow one costs no memory."""
 
     def __init__(
-        self, job: "Job", id: int, group: int, request: GenerationRequest, text: TextStream | None
+        self, job: "Job", id: int, route: Route, request: GenerationRequest, text: TextStream | None
     ) -> None:
         self.job = job
         self.id = id
-        self.group = group
+        self.route = route
         self.request = request
         self.index = len(job.generations)
         self.token_ids: list[int] = []

@@ -66,8 +66,9 @@ class Leader:
 
     def _handle(self, message: ToLeader) -> None:
         if isinstance(message, Submit):
-            for request in message.requests:
-                self._scheduler.add(request)
+            for spec, choices in message.requests:
+                for choice in range(choices):
+                    self._scheduler.add(spec.choice(choice))
         elif isinstance(message, Abort):
             for request_id in message.request_ids:
                 self._scheduler.abort(request_id)

@@ -47,8 +47,14 @@ class Setup(Message):
     log_level: str
 
 
+class Fetched(Message):
+    """To every rank, after `Setup`: each model's folder, or None for random weights."""
+
+    checkpoints: list[str | None]
+
+
 class Submit(Message):
-    requests: list[RequestSpec]
+    requests: list[tuple[RequestSpec, int]]  # Each with how many choices it has.
 
 
 class Abort(Message):

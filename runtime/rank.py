@@ -4,12 +4,13 @@ import gc
 import logging
 import threading
 from pathlib import Path
+from typing import Any
 
 from distributed.errors import StartupError
 from distributed.transport import Inbox, Outbox
 from model_executor.phases import phase
 from runtime.logs import configure_logging
-from runtime.messages import Addresses, Failed, Ready, RunStep, Setup, ToFrontEnd
+from runtime.messages import Addresses, Failed, Fetched, Ready, RunStep, Setup, ToFrontEnd
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def main(rank: int, folder: Path) -> None:
     try:
         _serve(rank, addresses, front_end)
     except StartupError as error:
-        front_end.send(Failed(f"rank {rank}: {error}"))
+        front_end.send(Failed(f"rank {rank}: {error}" if rank else str(error)))
     except Exception as error:
         logger.exception("Rank %d failed", rank)
         summary = str(error).strip().partition("\n")[0]
@@ -30,7 +31,8 @@ def main(rank: int, folder: Path) -> None:
 
 
 def _serve(rank: int, addresses: Addresses, front_end: Outbox[ToFrontEnd]) -> None:
-    setup = Inbox[Setup](addresses.setup(rank), Setup).receive()
+    start_up = Inbox[Any](addresses.setup(rank), Setup | Fetched)
+    setup: Setup = start_up.receive()
     configure_logging(setup.log_level, f"rank {rank}")
     with phase("Importing torch"):
         import torch
@@ -39,7 +41,9 @@ def _serve(rank: int, addresses: Addresses, front_end: Outbox[ToFrontEnd]) -> No
         from runtime.leader import Leader
 
     with torch.inference_mode():
-        executor, page_count = start_executor(setup.config, rank, addresses.rendezvous)
+        executor, page_count = start_executor(
+            setup.config, rank, addresses.rendezvous, lambda: start_up.receive().checkpoints
+        )
         gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
         config = executor.config
         resolved = {

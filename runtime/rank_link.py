@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from distributed.transport import Inbox, Outbox
-from launch.local import LocalRanks
+from launch.local import LocalRanks, private_folder
 from runtime.errors import RequestError
 from runtime.messages import (
     Addresses,
     Failed,
+    Fetched,
     Inquire,
     NewTokens,
     Ready,
@@ -43,18 +44,22 @@ class RankLink:
 
         topology = setup.config.topology
         ranks = range(topology.tp_size)
-        self._processes = LocalRanks("runtime.rank:main", len(ranks), on_exit)
-        addresses = Addresses(self._processes.folder)
+        addresses = Addresses(private_folder())
         self._inbox = Inbox[ToFrontEnd](addresses.front_end, ToFrontEnd)
-        self._everyone = Outbox[Setup](*map(addresses.setup, ranks))
+        self._everyone = Outbox[Setup | Fetched](*map(addresses.setup, ranks))
         self._leaders = [
             Outbox[ToLeader](addresses.work(leader)) for leader in ranks[:: topology.attn_tp_size]
         ]
         self._ready: list[asyncio.Future[Ready]] = [loop.create_future() for _ in ranks]
         self._inquiries: list[deque[asyncio.Future[Status]]] = [deque() for _ in self._leaders]
+        self._processes = LocalRanks("runtime.rank:main", addresses.folder, len(ranks), on_exit)
         self._everyone.send(setup)
         loop.add_reader(self._inbox.fileno(), self._receive)
         self._receive()
+
+    def announce(self, checkpoints: list[str | None]) -> None:
+        if not self._closed:
+            self._everyone.send(Fetched(checkpoints))
 
     async def ready(self) -> list[Ready]:
         """Waits for ever if the ranks fail, so the caller also watches for that."""

@@ -26,6 +26,7 @@ class GenerationRequest:
     rid: str
     names: FieldNames
     prompt_ids: list[int]
+    choices: int
     max_tokens: int | None
     default_max_tokens: int | None  # If `max_tokens` is unset: this, or all the room there is.
     min_tokens: int

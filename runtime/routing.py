@@ -2,59 +2,89 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
-# A group may be this much busier than the least busy one and still win by its cached prefix.
+from scheduler.config import SchedulerConfig
+
+# A group may have this many more requests than the least busy one, and still be chosen.
 SLACK_REQUESTS = 4
 SLACK_FRACTION = 0.25
+# A shorter match is a template or a system prompt, which every group should come to hold.
+SIGNIFICANT_MATCH = 0.25
+
+
+class Route(NamedTuple):
+    group: int
+    tokens: float  # One choice's share of the prompt tokens that the group did not have.
+
+
+@dataclass
+class _Group:
+    page_count: int
+    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    requests: int = 0
+    tokens: float = 0
+    tokens_ever: int = 0
 
 
 class Router:
     """It remembers what it sent to each group, which stands in for the groups' real caches."""
 
-    def __init__(self, page_counts: Sequence[int], page_size: int, remember: bool) -> None:
-        self._page_counts = page_counts
-        self._page_size = page_size
-        self._remember = remember and len(page_counts) > 1
-        self._prefixes: list[OrderedDict[int, None]] = [OrderedDict() for _ in page_counts]
-        self._requests = [0] * len(page_counts)
-        self._tokens = [0] * len(page_counts)
+    def __init__(self, page_counts: Sequence[int], limits: SchedulerConfig) -> None:
+        self._groups = [_Group(count) for count in page_counts]
+        self._limits = limits
+        self._remember = limits.radix_cache and len(page_counts) > 1
 
-    def assign(self, prompt_ids: Sequence[int], pinned: int | None = None) -> int:
+    def assign(
+        self, prompt_ids: Sequence[int], choices: int = 1, pinned: int | None = None
+    ) -> Route:
+        """Each of the choices is then released by itself."""
         prefixes = self._hash_prefixes(prompt_ids) if self._remember else []
-        group = self._choose(prefixes) if pinned is None else pinned
-        known = self._prefixes[group]
+        missing = [self._missing_tokens(group, prefixes, len(prompt_ids)) for group in self._groups]
+        index = self._choose(missing) if pinned is None else pinned
+        group = self._groups[index]
         for prefix in reversed(prefixes):  # The longest is forgotten first.
-            known[prefix] = None
-            known.move_to_end(prefix)
-        while len(known) > self._page_counts[group]:
-            known.popitem(last=False)
-        self._requests[group] += 1
-        self._tokens[group] += len(prompt_ids)
-        return group
+            group.prefixes[prefix] = None
+            group.prefixes.move_to_end(prefix)
+        while len(group.prefixes) > group.page_count:
+            group.prefixes.popitem(last=False)
+        group.requests += choices
+        group.tokens += missing[index]
+        group.tokens_ever += missing[index]
+        return Route(index, missing[index] / choices)
 
-    def release(self, group: int, prompt_length: int) -> None:
-        self._requests[group] -= 1
-        self._tokens[group] -= prompt_length
+    def release(self, route: Route) -> None:
+        group = self._groups[route.group]
+        group.requests -= 1
+        group.tokens -= route.tokens
 
     def forget(self) -> None:
-        for known in self._prefixes:
-            known.clear()
+        for group in self._groups:
+            group.prefixes.clear()
 
-    def _choose(self, prefixes: list[int]) -> int:
-        least = min(self._requests)
+    def _missing_tokens(self, group: _Group, prefixes: list[int], length: int) -> int:
+        cached = (
+            len(list(takewhile(group.prefixes.__contains__, prefixes))) * self._limits.page_size
+        )
+        return length - cached if cached >= SIGNIFICANT_MATCH * length else length
+
+    def _choose(self, missing: list[int]) -> int:
+        least = min(group.requests for group in self._groups)
         most = least + max(SLACK_REQUESTS, least * SLACK_FRACTION)
 
-        def cost(group: int) -> tuple[int, ...]:
-            known = self._prefixes[group]
-            cached = len(list(takewhile(known.__contains__, prefixes)))
+        def cost(index: int) -> tuple[int, ...]:
+            group = self._groups[index]
+            is_busy = group.requests >= most
+            is_full = group.requests >= self._limits.max_running_requests
             # The last term spreads new prefixes over the caches when the groups are idle.
-            return -cached, self._requests[group], self._tokens[group], len(known)
+            return is_busy, is_full, missing[index], round(group.tokens), group.tokens_ever
 
-        return min((g for g, count in enumerate(self._requests) if count < most), key=cost)
+        return min(range(len(self._groups)), key=cost)
 
     def _hash_prefixes(self, token_ids: Sequence[int]) -> list[int]:
-        hashes, size = [0], self._page_size
+        hashes, size = [0], self._limits.page_size
         for end in range(size, len(token_ids) + 1, size):
             hashes.append(hash((hashes[-1], *token_ids[end - size : end])))
         return hashes[1:]

@@ -44,7 +44,7 @@ async def _listen_and_serve(flags: Namespace, runner: web.AppRunner, front_end: 
     # First, so that a busy port fails at once and probes get a 503 while the model loads.
     try:
         await web.TCPSite(runner, flags.host, flags.port, backlog=4096).start()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot listen on {flags.host}:{flags.port}: {error}") from error
     flags.port = runner.addresses[0][1]
     await front_end.start()

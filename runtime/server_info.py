@@ -36,6 +36,7 @@ def describe_server(
         "context_length": limits.context_length,
         "chunked_prefill_size": limits.chunk_size,
         "max_running_requests": limits.max_running_requests * topology.dp_size,
+        "gpu_ids": list(config.gpu_ids),
         "attn_dp_size": topology.dp_size,
         "vocab_size": config.target.spec.vocab_size,
         "max_total_num_tokens": min(pools),

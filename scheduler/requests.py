@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 # The device keeps this many stop ids for each request, to enforce `min_new_tokens`.
 MAX_STOP_TOKEN_IDS = 64
@@ -33,6 +34,11 @@ class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     min_new_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     logprobs: LogprobQuery | None = None
+
+    def choice(self, index: int) -> "RequestSpec":
+        """One of several answers to this prompt, which all share its list of ids."""
+        seed = (self.sampling.seed + index) % 2**64
+        return replace(self, id=self.id + index, sampling=replace(self.sampling, seed=seed))
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

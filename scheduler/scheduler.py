@@ -73,7 +73,7 @@ class Scheduler:
 
     def add(self, spec: RequestSpec) -> None:
         max_length = len(spec.prompt_ids) + spec.max_new_tokens
-        self._waiting[spec.id] = _Request(spec, list(spec.prompt_ids), max_length)
+        self._waiting[spec.id] = _Request(spec, spec.prompt_ids, max_length)
 
     def abort(self, request_id: int) -> None:
         """End a request, unless it has ended already."""
@@ -212,6 +212,7 @@ class Scheduler:
         request.prefill_end = len(request.token_ids)
         request.row = self._free_rows.pop()
         if not request.preemptions:
+            request.token_ids = list(request.token_ids)  # Until now, other choices shared it.
             request.cached_tokens = request.prefilled
         spec = request.spec
         self._running[spec.id] = self._waiting.pop(spec.id)

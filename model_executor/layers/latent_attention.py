@@ -100,3 +100,4 @@ class LatentAttention:
             self._context.kernels.attend_expanded(
                 query, expanded, key_rope, tiles, out, log_sum, spec.scale
             )
+            del expanded  # Before the next round's is allocated.

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -43,10 +43,12 @@ class ChatCall(OpenAICall):
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     default_max_tokens = None
+    opening: ClassVar[dict[str, Any]] = {"delta": {"role": "assistant", "content": ""}}
 
-    def text_fields(self, text: str, cursor: Cursor) -> dict[str, Any]:
-        role = {} if cursor.started else {"role": "assistant"}
-        return {"delta" if self.stream else "message": {**role, "content": text}}
+    def text_fields(self, text: str) -> dict[str, Any]:
+        if self.stream:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text}}
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
         content = [

@@ -19,7 +19,7 @@ class CompletionCall(OpenAICall):
     response_object = chunk_object = "text_completion"
     default_max_tokens = 16
 
-    def text_fields(self, text: str, cursor: Cursor) -> dict[str, Any]:
+    def text_fields(self, text: str) -> dict[str, Any]:
         return {"text": text}
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:

@@ -24,48 +24,27 @@ StopString = Annotated[str, Meta(max_length=1024)]
 Prompts = list[str] | list[list[int]]
 Body = TypeVar("Body")
 
-# Fields that other servers honour and this one does not, with the values that ask for nothing.
-# Null, false and anything empty ask for nothing too.
+# Fields that other servers honour and this one does not, with the values, beside null, that ask for
+# nothing.
+EMPTY: tuple[Any, ...] = (False, "", [], {})
 UNSUPPORTED: Mapping[str, Sequence[Any]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "audio_data": (),
-    "bad_words": (),
+    **dict.fromkeys(
+        """allowed_token_ids audio audio_data bad_words cache_salt chat_template
+        chat_template_kwargs continue_final_message custom_logit_processor ebnf echo extra_key
+        frequency_penalty functions guided_choice guided_grammar guided_json guided_regex image_data
+        include_stop_str_in_output input_embeds json_schema logit_bias lora_path presence_penalty
+        priority regex return_hidden_states return_routed_experts session_params stop_regex
+        structural_tag structured_outputs suffix tools use_beam_search video_data
+        vllm_xargs""".split(),  # noqa: SIM905
+        EMPTY,
+    ),
+    "add_generation_prompt": (True,),
     "best_of": (1,),
-    "cache_salt": (),
-    "chat_template": (),
-    "chat_template_kwargs": (),
-    "continue_final_message": (),
-    "custom_logit_processor": (),
-    "ebnf": (),
-    "echo": (),
-    "extra_key": (),
-    "frequency_penalty": (),
     "function_call": ("none", "auto"),
-    "functions": (),
-    "image_data": (),
-    "input_embeds": (),
-    "json_schema": (),
-    "logit_bias": (),
-    "lora_path": (),
-    "presence_penalty": (),
-    "priority": (),
     "prompt_logprobs": (),
-    "regex": (),
     "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
-    "return_hidden_states": (),
-    "return_routed_experts": (),
-    "session_params": (),
-    "stop_regex": (),
-    "structural_tag": (),
-    "structured_outputs": (),
-    "suffix": (),
+    "response_format": ({"type": "text"}, {}),
     "tool_choice": ("none", "auto"),
-    "tools": (),
-    "use_beam_search": (),
-    "video_data": (),
-    "vllm_xargs": (),
 }
 
 
@@ -73,7 +52,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     """Named alike on every route. Null means the default."""
 
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     n: Annotated[int, Meta(ge=1, le=256)] | None = None
@@ -84,7 +63,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None  # Accepted: no spaces are ever added.
 
-    def requests(
+    def request(
         self,
         prompt_ids: list[int],
         *,
@@ -96,32 +75,29 @@ class SamplingFields(msgspec.Struct, kw_only=True):
         seed: int | None,
         logprobs: LogprobQuery | None,
         group: int | None = None,
-    ) -> list[GenerationRequest]:
-        """The `n` requests for one prompt."""
+    ) -> GenerationRequest:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return [
-            GenerationRequest(
-                rid=rid,
-                names=names,
-                prompt_ids=prompt_ids,
-                max_tokens=max_tokens,
-                default_max_tokens=default_max_tokens,
-                min_tokens=min_tokens or 0,
-                temperature=1.0 if self.temperature is None else self.temperature,
-                top_k=self.top_k or 0,
-                top_p=self.top_p or 1.0,
-                min_p=self.min_p or 0.0,
-                seed=None if seed is None else seed + choice,
-                stop=[stop for stop in stops if stop],
-                stop_token_ids=self.stop_token_ids or (),
-                ignore_eos=bool(self.ignore_eos),
-                keep_stop=bool(self.no_stop_trim),
-                skip_special_tokens=self.skip_special_tokens is not False,
-                logprobs=logprobs,
-                group=group,
-            )
-            for choice in range(self.n or 1)
-        ]
+        return GenerationRequest(
+            rid=rid,
+            names=names,
+            prompt_ids=prompt_ids,
+            choices=self.n or 1,
+            max_tokens=max_tokens,
+            default_max_tokens=default_max_tokens,
+            min_tokens=min_tokens or 0,
+            temperature=1.0 if self.temperature is None else self.temperature,
+            top_k=self.top_k or 0,
+            top_p=1.0 if self.top_p is None else self.top_p,
+            min_p=self.min_p or 0.0,
+            seed=seed,
+            stop=[stop for stop in stops if stop],
+            stop_token_ids=self.stop_token_ids or (),
+            ignore_eos=bool(self.ignore_eos),
+            keep_stop=bool(self.no_stop_trim),
+            skip_special_tokens=self.skip_special_tokens is not False,
+            logprobs=logprobs,
+            group=group,
+        )
 
 
 def parse_json(raw: bytes) -> dict[str, Any]:
@@ -133,7 +109,7 @@ def parse_json(raw: bytes) -> dict[str, Any]:
 
 def parse_fields(fields: Mapping[str, Any], shape: type[Body], prefix: str = "") -> Body:
     for name in fields.keys() & UNSUPPORTED.keys():
-        if fields[name] and fields[name] not in UNSUPPORTED[name]:
+        if fields[name] is not None and fields[name] not in UNSUPPORTED[name]:
             raise RequestError("this field is not supported", prefix + name)
     try:
         return msgspec.convert({k: v for k, v in fields.items() if k not in UNSUPPORTED}, shape)

@@ -87,7 +87,7 @@ class GenerateCall:
             "cached_tokens": generation.cached_tokens,
             "weight_version": "default",
             "num_retractions": generation.preemptions,
-            "dp_rank": generation.group,
+            "dp_rank": generation.route.group,
         }
         if generation.finish:
             meta["e2e_latency"] = generation.seconds
@@ -117,6 +117,9 @@ class GenerateCall:
 
 async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> GenerateCall:
     body = parse_fields(fields, _Body)
+    for name in (*_SamplingParams.__struct_fields__, "max_tokens", "seed"):
+        if fields.get(name) is not None:
+            raise RequestError("sampling settings belong in sampling_params", name)
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give exactly one of text and input_ids", "text")
     field = "input_ids" if body.text is None else "text"
@@ -129,7 +132,7 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
     for ids, own, sampling in zip(
         await tokenize(front_end, prompts, field), settings, params, strict=True
     ):
-        requests += sampling.requests(
+        request = sampling.request(
             ids,
             rid=own.rid or uuid.uuid4().hex,
             names=names,
@@ -140,8 +143,9 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
             logprobs=_logprob_query(own, len(ids)),
             group=own.routed_dp_rank,
         )
+        requests.append(request)
     texts = front_end.tokenizer if body.return_text_in_logprobs else None
-    return GenerateCall(requests, bool(body.stream), is_batch or len(requests) > 1, texts)
+    return GenerateCall(requests, bool(body.stream), is_batch or requests[0].choices > 1, texts)
 
 
 def _per_prompt(fields: Mapping[str, Any], count: int, is_batch: bool) -> list[_PerPrompt]:

@@ -11,7 +11,7 @@ import msgspec
 from runtime.api.fields import Count, LogprobIds, Natural, SamplingFields
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation, Job
-from runtime.request import FieldNames, GenerationRequest
+from runtime.request import FieldNames
 from scheduler.requests import LogprobQuery
 
 
@@ -42,7 +42,6 @@ class ScoredToken(NamedTuple):
 class Cursor:
     """How much of a generation has been sent."""
 
-    started: bool = False
     tokens: int = 0
     pieces: int = 0
     text_offset: int = 0
@@ -56,6 +55,8 @@ class OpenAICall:
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
     default_max_tokens: ClassVar[int | None]
+    # What a stream first says of every choice, in order. Clients build their list from it.
+    opening: ClassVar[dict[str, Any] | None] = None
 
     def __init__(
         self,
@@ -74,9 +75,8 @@ class OpenAICall:
         if top_logprobs is not None or body.logprob_token_ids:
             logprobs = LogprobQuery(top_logprobs or 0, tuple(body.logprob_token_ids or ()))
         limit_name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-        self.requests: list[GenerationRequest] = []
-        for prompt_ids in prompts:
-            self.requests += body.requests(
+        self.requests = [
+            body.request(
                 prompt_ids,
                 rid=rid,
                 names=FieldNames(self.prompt_field, limit_name),
@@ -86,6 +86,8 @@ class OpenAICall:
                 seed=body.seed,
                 logprobs=logprobs,
             )
+            for prompt_ids in prompts
+        ]
 
     def response(self, job: Job) -> dict[str, Any]:
         choices = [self._choice(generation, Cursor()) for generation in job.generations]
@@ -95,6 +97,9 @@ class OpenAICall:
     async def chunks(self, job: Job) -> AsyncIterator[dict[str, Any]]:
         header = self._header | {"object": self.chunk_object}
         cursors = [Cursor() for _ in job.generations]
+        for index in range(len(cursors)) if self.opening else ():
+            empty = {"index": index, "logprobs": None, "finish_reason": None}
+            yield header | {"choices": [empty | (self.opening or {})]}
         async for generation in job.changes():
             chunk = header | {"choices": [self._choice(generation, cursors[generation.index])]}
             if self._options.continuous_usage_stats:
@@ -103,7 +108,7 @@ class OpenAICall:
         if self._options.include_usage:
             yield header | {"choices": [], "usage": self._usage(job)}
 
-    def text_fields(self, text: str, cursor: Cursor) -> dict[str, Any]:
+    def text_fields(self, text: str) -> dict[str, Any]:
         raise NotImplementedError
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
@@ -127,13 +132,12 @@ class OpenAICall:
         finish, query = generation.finish, generation.request.logprobs
         choice = {
             "index": generation.index,
-            **self.text_fields("".join(generation.pieces[cursor.pieces :]), cursor),
+            **self.text_fields("".join(generation.pieces[cursor.pieces :])),
             "logprobs": query
             and self.logprobs_field([*_scored(generation, query, cursor)], cursor),
             "finish_reason": finish and finish.kind,
             "matched_stop": finish and finish.matched,
         }
-        cursor.started = True
         cursor.tokens, cursor.pieces = len(generation.token_ids), len(generation.pieces)
         return choice
 

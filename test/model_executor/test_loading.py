@@ -1,6 +1,8 @@
 """Reading config.json and checkpoints."""
 
+import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -11,7 +13,7 @@ from tiny_models import FAMILIES
 
 from distributed.errors import StartupError
 from distributed.topology import Topology
-from model_executor.checkpoint import WEIGHT_FILES, fetch
+from model_executor.checkpoint import fetch_weights
 from model_executor.config import ModelConfig
 from model_executor.devices import select_device
 from model_executor.kernels.reference.suite import Kernels
@@ -89,7 +91,7 @@ def test_a_missing_file_is_named(edited):
     with pytest.raises(StartupError, match="has neither"):
         load(folder)
     with pytest.raises(StartupError, match="is not a folder"):
-        fetch(str(folder / "elsewhere"), WEIGHT_FILES)
+        fetch_weights(str(folder / "elsewhere"))
 
 
 @pytest.mark.parametrize(
@@ -126,9 +128,20 @@ def test_each_rank_reads_only_its_own_slice(tiny, ep_size):
     assert shares == pytest.approx([load(folder) / 2] * 2, rel=0.01)
 
 
-def test_experts_that_cannot_be_split_are_refused_with_sizes_that_can(tiny):
-    with pytest.raises(StartupError, match=r"4 experts cannot be split 8 ways.*--ep-size 4"):
-        check_split([ModelConfig(read_model_spec(tiny("mixtral").path))], Topology(8, 8, 8))
+@pytest.mark.parametrize("family", ["llama", "mixtral", "deepseek_v2"])
+def test_every_topology_is_accepted_or_refused_with_sizes_that_work(tiny, family):
+    models, refusals = [ModelConfig(read_model_spec(tiny(family).path))], []
+    for sizes in itertools.product([1, 3, 4, 8, 12], [1, 2, 3], [1, 3, 8]):
+        try:
+            check_split(models, Topology(*sizes))
+        except StartupError as error:
+            refusals.append(str(error))
+    assert "8 ranks cannot form 3 equal attention groups" in "".join(refusals)
+    for refusal in refusals:
+        advised = re.findall(r"--tp-size (\d+) --attn-dp-size (\d+) --ep-size (\d+)", refusal)
+        assert len(advised) == 2
+        for sizes in advised:
+            check_split(models, Topology(*map(int, sizes)))
 
 
 def test_each_rank_selects_its_own_card(tiny, monkeypatch):
@@ -140,9 +153,7 @@ def test_each_rank_selects_its_own_card(tiny, monkeypatch):
     assert cards() == [0, 1, 2, 3]
     assert cards(gpu_ids=[3, 3, 1, 1]) == [3, 3, 1, 1]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with pytest.raises(
-        StartupError, match="only 2 can be seen; use --tp-size 2, or --gpu-ids 0,0,1,1"
-    ):
+    with pytest.raises(StartupError, match=r"only 2 can be seen.*--tp-size 2 .*--gpu-ids 0,0,1,1"):
         cards()
 
 

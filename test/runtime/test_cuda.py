@@ -78,7 +78,7 @@ def test_a_steady_decode_step_is_one_graph_launch_and_one_wait(tiny, tmp_path):
     sampling = Sampling(0.8, top_k=20, top_p=0.9)
     prompts = enumerate(random_prompts(5, 9, 30))
     requests = Outbox(addresses.work(0))
-    requests.send(Submit([RequestSpec(i, prompt, 100, sampling) for i, prompt in prompts]))
+    requests.send(Submit([(RequestSpec(i, prompt, 100, sampling), 1) for i, prompt in prompts]))
     for _ in range(40):
         leader.step()
 

@@ -1,5 +1,7 @@
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from oracle import greedy, is_clean, random_prompts, within_seconds
 
@@ -32,10 +34,10 @@ def test_a_stream_ends_with_the_whole_answer(engine):
     )
 
 
-def test_dropping_a_stream_aborts_it(engine):
+def test_closing_a_stream_aborts_it(engine):
     stream = engine.generate(input_ids=[[1]] * 4000, sampling_params=greedy(250), stream=True)
     next(stream)
-    del stream
+    stream.close()
     within_seconds(20, lambda: is_clean(engine.server_info()))
 
 
@@ -57,6 +59,20 @@ def test_shutdown_fails_a_call_in_progress(tiny):
             call.result()
     with pytest.raises(RequestError, match="shut down"):
         engine.server_info()
+
+
+def test_dropping_an_engine_ends_its_ranks(tiny):
+    others = set(psutil.Process().children())
+    engine = Engine(tiny("llama").path, **FLAGS)
+    (rank,) = set(psutil.Process().children()) - others
+    del engine
+    within_seconds(60, lambda: not rank.is_running())
+
+
+def test_a_temporary_folder_too_long_for_sockets_is_named(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("x" * 80)))
+    with pytest.raises(StartupError, match="TMPDIR"):
+        Engine(tiny("llama").path, **FLAGS)
 
 
 def test_an_unknown_keyword_is_refused(tiny):

@@ -42,6 +42,7 @@ def test_cuda_graphs_match_transformers(tiny, family):
         ("deepseek_v2", 2, 2, "off", {"ep_size": 2}),
         ("deepseek_v3", 4, 2, "static", {"ep_size": 4, "moe_dense_tp_size": 1}),
         ("deepseek_v2", 4, 4, "off", {}),
+        ("deepseek_v3", 6, 3, "off", {"ep_size": 2}),
     ],
 )
 def test_many_ranks_match_transformers(tiny, family, tp, dp, graphs, more):

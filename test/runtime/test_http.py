@@ -77,8 +77,10 @@ def test_a_streamed_chat_equals_the_unstreamed_one(server, client):
     assert (last.choices, last.usage) == ([], whole.usage)
     assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"}
     for choice in whole.choices:
-        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert parts[0].delta.role == "assistant"
+        opening, *parts = [
+            chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index
+        ]
+        assert opening.delta.role == "assistant"
         assert "".join(part.delta.content for part in parts) == choice.message.content
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [
             choice.finish_reason
@@ -91,6 +93,15 @@ def test_a_streamed_chat_equals_the_unstreamed_one(server, client):
         raw = b"".join(bytes(token.bytes) for token in tokens).removesuffix(b"<|im_end|>")
         assert raw.decode(errors="replace") == choice.message.content
     assert whole.choices[0].message.content != whole.choices[1].message.content
+
+
+def test_the_clients_stream_helper_assembles_every_choice(client):
+    options = {"n": 3, "logprobs": True, "top_p": 0, "max_tokens": 3}
+    with client.chat.completions.stream(model=SMOLLM, messages=QUESTION, **options) as stream:
+        stream.until_done()
+        choices = stream.current_completion_snapshot.choices
+    tokens = [[token.token for token in choice.logprobs.content] for choice in choices]
+    assert tokens == [["The", " capital", " of"]] * 3
 
 
 def test_completions_take_batches_of_text_or_ids(client, smollm_tokenizer):
@@ -201,7 +212,7 @@ BAD_REQUESTS = [
         "image_url",
     ),
     (CHAT, {"messages": QUESTION, "temperature": "hot"}, "temperature", "got `str`"),
-    (CHAT, {"messages": QUESTION, "top_p": 0}, "top_p", "> 0"),
+    (CHAT, {"messages": QUESTION, "top_p": 2}, "top_p", "<= 1"),
     (
         CHAT,
         {"messages": QUESTION, "max_completion_tokens": 10**30},
@@ -217,6 +228,8 @@ BAD_REQUESTS = [
     (COMPLETIONS, {"prompt": "a", "max_tokens": 1500}, "max_tokens", "the whole KV pool is 1024"),
     (COMPLETIONS, {"prompt": "a", "min_tokens": 9, "max_tokens": 8}, "min_tokens", "exceeds"),
     (COMPLETIONS, {"prompt": ["a"] * 100, "n": 100}, "prompt", "8192 allowed"),
+    (COMPLETIONS, {"prompt": "a", "prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
+    ("/generate", {"text": "a", "temperature": 0}, "temperature", "belong in sampling_params"),
     ("/generate", {"input_ids": [-1]}, "input_ids", "outside the vocabulary"),
     ("/generate", {"text": "a", "input_ids": [1]}, "text", "exactly one"),
     ("/generate", {"text": ["a"], "sampling_params": [{}, {}]}, "sampling_params", "2 entries"),

@@ -42,10 +42,12 @@ def all_gone(processes):
         (["--cuda-graph-bs", "1", "-2"], "--cuda-graph-bs"),
         (["--context-length", "257"], "exceeds the model's 256"),
         (["--dp-size", "2"], "--enable-dp-attention"),
-        (["--tp", "4", "--attn-dp-size", "3"], "use --dp-size 2 or 4, or --tp-size 6"),
-        (["--tp", "3"], "use --tp-size 2 or 4, or --attn-dp-size 3"),
+        (["--tp", "4", "--attn-dp-size", "3"], "use '--tp-size 4 --attn-dp-size 4 --ep-size 1' or"),
+        (["--tp", "3"], "2 KV heads cannot be split"),
         (["--tp", "2", "--ep-size", "2"], "needs a model with experts"),
         (["--tp", "2", "--gpu-ids", "0"], "--gpu-ids"),
+        (["--max-running-requests", "2000000000"], "out of memory"),
+        (["--host", "a..b"], "cannot listen on a..b"),
         (["--graph-backend", "cuda"], "needs a CUDA device"),
     ],
 )
@@ -66,6 +68,11 @@ def test_a_damaged_checkpoint_ends_every_rank_with_one_line(tiny, tmp_path):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     assert f"{weights} is missing or damaged" in failure_line(folder, *QUIET, "--tp", 2)
+
+
+def test_a_rank_with_no_room_for_a_pool_ends_every_rank_with_one_line(tiny):
+    flags = ["--tp", 2, "--mem-fraction-static", 1e-9]
+    assert "no memory is left for a KV pool" in failure_line(tiny("llama").path, *QUIET, *flags)
 
 
 def test_a_missing_tokenizer_names_the_flags_that_help(tiny):

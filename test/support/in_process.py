@@ -1,7 +1,5 @@
 """One rank inside the test's own process, for tests that look at its tensors or its calls."""
 
-from msgspec.structs import replace
-
 from model_executor.startup import start_executor
 from runtime.config import read_config
 from runtime.flags import flags_from_keywords
@@ -10,17 +8,14 @@ from scheduler.step_plan import Admission, PrefillChunk, StepPlan
 
 
 def config_for(path, **keywords):
-    flags = flags_from_keywords({"model_path": path, **keywords})
-    config = read_config(flags)
-    if flags.load_format == "dummy":
-        return config
-    draft = config.draft and replace(config.draft, checkpoint=flags.speculative_draft_model_path)
-    return replace(config, target=replace(config.target, checkpoint=str(path)), draft=draft)
+    return read_config(flags_from_keywords({"model_path": path, **keywords}))
 
 
 def start(path, **keywords):
     """The executor and its page count."""
-    return start_executor(config_for(path, **keywords), 0, "")
+    config = config_for(path, **keywords)
+    folders = [path, keywords.get("speculative_draft_model_path")][: len(config.models)]
+    return start_executor(config, 0, "", lambda: folders)
 
 
 def run_step(executor, plan):

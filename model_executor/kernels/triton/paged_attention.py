@@ -36,10 +36,11 @@ class Launch(NamedTuple):
 def choose_launch(heads: HeadLayout, tile_rows: int) -> Launch:
     """As measured on an H100."""
     item_size = heads.dtype.itemsize
+    rows = min(block_for(tile_rows, at_least=16), 64)
     if not heads.cache.value_dim:
-        return Launch(16, 64 if item_size == 2 else 16, 8, 2, 132)
+        return Launch(rows, 64, 8, 2, 132) if item_size == 2 else Launch(16, 16, 8, 2, 132)
     keys = 16384 // (block_for(heads.cache.key_dim) * item_size)
-    return Launch(min(block_for(tile_rows, at_least=16), 64), max(min(keys, 64), 16), 4, 2, 264)
+    return Launch(rows, max(min(keys, 64), 16), 4, 2, 264)
 
 
 @triton.jit(do_not_specialize=["tile_count", "table_stride"])

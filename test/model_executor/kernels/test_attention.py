@@ -70,7 +70,7 @@ def test_paged_attention_matches_the_reference(
     bench.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("heads", "latent", "rope"), [(20, 512, 64), (2, 24, 8)])
+@pytest.mark.parametrize(("heads", "latent", "rope"), [(16, 512, 64), (80, 512, 64), (2, 24, 8)])
 def test_latent_attention_matches_the_reference(bench, heads, latent, rope):
     layout = HeadLayout(heads, CacheShape(1, latent + rope, 0), bench.dtype, 0.07, None)
     step = Step(bench, layout, DECODE, 1)
