@@ -12,9 +12,17 @@ from graph_runner.breaks import Breaks
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import AttentionSpec, LatentAttentionSpec
 
-# attend(query, cache, out, query_tail) fills its own tokens' rows of `out`, [tokens, heads, dim].
-# With a latent cache, `query_tail` meets the key columns that lie past `query`'s.
-Attend = Callable[[Tensor, LayerCache, Tensor, Tensor | None], None]
+
+class Query(NamedTuple):
+    """Each is [tokens, heads, columns]."""
+
+    main: Tensor
+    tail: Tensor | None = None  # For a latent cache: it meets the key columns past `main`'s.
+    bias: Tensor | None = None  # Added to the scaled score of the key that many positions back.
+
+
+# attend(query, cache, out) fills its own tokens' rows of `out`.
+Attend = Callable[[Query, LayerCache, Tensor], None]
 
 
 class Tokens(NamedTuple):
@@ -51,6 +59,8 @@ class StepAttention(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     tokens: Tokens
+    rows: Tensor  # Each token's table row. A request's tokens are adjacent.
+    snapshots: Tensor | None  # The slot for the state that follows each token, or NO_SNAPSHOT.
     is_real: Tensor  # For each row that an MLP sees, 0 if it is padding.
     caches: Sequence[LayerCache]
     exchange: RowExchange

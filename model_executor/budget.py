@@ -1,9 +1,11 @@
 """A rank's memory budget. The planner estimates the terms that a running rank measures."""
 
+import math
+
 import msgspec
 
 from model_executor.config import ExecutorConfig
-from model_executor.models.sizes import activation_values, weight_bytes
+from model_executor.models.sizes import activation_values, conv_state_shape, weight_bytes
 
 MIB = 2**20
 PEAK_FRACTION = 0.9  # Of the card, with everything counted.
@@ -63,7 +65,7 @@ def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
 
 def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankBudget:
     topology, limits, size = config.topology, config.limits, item_size(config)
-    weights = workspaces = activations = rotary = 0
+    weights = workspaces = activations = tables = 0
     for model in config.models:
         spec, placement = model.spec, model.placement(topology, rank)
         rows = config.eager_workspace_rows(model)
@@ -72,7 +74,8 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
         activations = max(
             activations, activation_values(spec, placement, limits.max_step_tokens, rows)
         )
-        rotary += limits.context_length * len(spec.rope.frequencies) * 8
+        tables += math.prod(conv_state_shape(spec, placement, limits)) * size
+        tables += limits.context_length * len(spec.rope.frequencies) * 8
     for name, plan in config.capture_plans().items():
         workspaces += plan.workspace_rows * config.model_of(name).spec.hidden_size * size
     vocab_size, sampled = (
@@ -85,7 +88,7 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
 
     share = card_bytes // config.gpu_ids.count(config.gpu_ids[rank])
     if config.mem_fraction_static is None:
-        used = weights + logits + workspaces + rotary + activations * size + eager_logits
+        used = weights + logits + workspaces + tables + activations * size + eager_logits
         used += (
             CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + bytes_needed_later(config, rank)
         )

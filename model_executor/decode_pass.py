@@ -85,5 +85,7 @@ class DecodePass:
         attention = model.attention.plan(
             rows, tokens.positions, count // len(offsets), len(offsets), ()
         )
-        hidden = model.forward(tokens, is_real, shape, buffers.workspace, NoBreaks(attention))
+        hidden = model.forward(
+            tokens, rows, None, is_real, shape, buffers.workspace, NoBreaks(attention)
+        )
         return model.sample(hidden, rows, tokens.positions)

@@ -60,6 +60,7 @@ class Executor:
         `needs` is what the groups agreed. An empty plan only serves the other groups.
         """
         self.table.apply(plan)
+        self._target.context.conv_states.restore(plan.admissions)
         if self._drafter:
             self._drafter.propose(plan, needs)
         own_needs = self._target.taking_part(plan.need, needs)

@@ -13,7 +13,7 @@ from graph_runner.plan import CapturePlan
 from model_executor.batch import StepAttention, Tokens
 from model_executor.dummy_steps import dummy_chunks
 from model_executor.rank_model import RankModel, Sampled
-from model_executor.step_inputs import StepInputs, lay_out
+from model_executor.step_inputs import Column, StepInputs, lay_out
 from model_executor.upload import upload
 from scheduler.step_plan import PrefillChunk
 
@@ -52,37 +52,58 @@ class MixedPass:
         shape: StepShape,
         offsets: range,
     ) -> Sampled:
-        model = self.model
-        inputs = lay_out(decode_rows, offsets, chunks, shape, model.slot)
-        if self.runner and shape.replay:
-            rows, tokens = self._refresh(inputs)
-            sampled = self.buffers.inputs[-1, : len(inputs.sampled)]
+        model, runner = self.model, self.runner if shape.replay else None
+        on_host = lay_out(decode_rows, offsets, chunks, shape, model.slot)
+        if runner:
+            inputs, tokens = self._refresh(on_host)
         else:
-            rows, ids, positions, is_real, sampled = upload(model.table.rows.device, *inputs)
-            tokens = model.prepare(rows, ids, positions, Tokens.like(rows))
-        attention = model.attention.plan(
-            rows, tokens.positions, len(decode_rows), len(offsets), chunks
-        )
-        if self.runner and shape.replay:
-            (hidden,) = self.runner.replay(len(rows), attention)
+            inputs = StepInputs(*upload(model.table.rows.device, *on_host))
+            tokens = model.prepare(
+                inputs.rows, inputs.ids, inputs.positions, Tokens.like(inputs.rows)
+            )
+        rows, positions = inputs.rows, tokens.positions
+        attention = model.attention.plan(rows, positions, len(decode_rows), len(offsets), chunks)
+        if runner:
+            (hidden,) = runner.replay(len(rows), attention)
         else:
-            hidden = model.forward(
-                tokens, is_real, shape, model.eager_workspace, NoBreaks(attention)
+            hidden = self._forward(
+                inputs, tokens, shape, model.eager_workspace, NoBreaks(attention)
             )
         # How many rows are sampled varies, so this stays outside the graph.
-        chosen = (tensor.index_select(0, sampled) for tensor in (hidden, rows, tokens.positions))
+        chosen = (tensor.index_select(0, inputs.sampled) for tensor in (hidden, rows, positions))
         return model.sample(*chosen)._replace(hidden=hidden)
 
-    def _refresh(self, inputs: StepInputs) -> tuple[Tensor, Tokens]:
-        self.buffers.refresh(*inputs)
-        rows, ids, positions = self.buffers.inputs[:3, : len(inputs.rows)]
-        return rows, self.model.prepare(rows, ids, positions, self._tokens.first(len(rows)))
+    def _refresh(self, on_host: StepInputs[Column]) -> tuple[StepInputs[Tensor], Tokens]:
+        """Put a step in the static buffers, which is where the segments read it."""
+        self.buffers.refresh(*on_host)
+        columns = zip(self.buffers.inputs, on_host, strict=True)
+        inputs = StepInputs(*(column[: len(values)] for column, values in columns))
+        tokens = self._tokens.first(len(inputs.rows))
+        return inputs, self.model.prepare(inputs.rows, inputs.ids, inputs.positions, tokens)
+
+    def _forward(
+        self,
+        inputs: StepInputs[Tensor],
+        tokens: Tokens,
+        shape: StepShape,
+        workspace: Tensor,
+        breaks: Breaks[StepAttention],
+    ) -> Tensor:
+        return self.model.forward(
+            tokens, inputs.rows, inputs.snapshots, inputs.is_real, shape, workspace, breaks
+        )
 
     def _segments(self, bucket: int, breaks: Breaks[StepAttention]) -> _Hidden:
-        shape = StepShape.full(bucket, self.model.group_count)
-        is_real = self.buffers.inputs[3, : sum(shape.padded_rows)]
-        tokens, workspace = self._tokens.first(bucket), self.buffers.workspace
-        return _Hidden(self.model.forward(tokens, is_real, shape, workspace, breaks))
+        shape, whole = (
+            StepShape.full(bucket, self.model.group_count),
+            StepInputs(*self.buffers.inputs),
+        )
+        inputs = StepInputs(*self.buffers.inputs[:, :bucket])._replace(
+            is_real=whole.is_real[: sum(shape.padded_rows)]
+        )
+        return _Hidden(
+            self._forward(inputs, self._tokens.first(bucket), shape, self.buffers.workspace, breaks)
+        )
 
     def _dummy_context(self, bucket: int) -> StepAttention:
         model = self.model
@@ -90,5 +111,5 @@ class MixedPass:
             dummy_chunks(model.limits, bucket),
             StepShape.full(bucket, model.group_count),
         )
-        rows, tokens = self._refresh(lay_out((), range(1), chunks, shape, model.slot))
-        return model.attention.plan(rows, tokens.positions, 0, 1, chunks)
+        inputs, tokens = self._refresh(lay_out((), range(1), chunks, shape, model.slot))
+        return model.attention.plan(inputs.rows, tokens.positions, 0, 1, chunks)

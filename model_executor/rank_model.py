@@ -82,6 +82,8 @@ class RankModel:
     def forward(
         self,
         tokens: Tokens,
+        rows: Tensor,
+        snapshots: Tensor | None,
         is_real: Tensor,
         shape: StepShape,
         workspace: Tensor,
@@ -89,7 +91,9 @@ class RankModel:
     ) -> Tensor:
         scattered = self._gathers.attn_tp_gather
         exchange = RowExchange(self._groups, shape, self.slot, scattered, workspace)
-        return self._decoder.forward(Batch(tokens, is_real, self.caches, exchange, breaks))
+        return self._decoder.forward(
+            Batch(tokens, rows, snapshots, is_real, self.caches, exchange, breaks)
+        )
 
     def sample(self, hidden: Tensor, rows: Tensor, positions: Tensor) -> Sampled:
         """Draw the token after each row of `hidden`."""

@@ -99,11 +99,11 @@ def _load(
     with _allocating(name, "raise --tp-size") as current:
         weights = Weights(getattr(torch, config.dtype), device)
         placement = model.placement(config.topology, rank)
-        decoder = Decoder(model.spec, config.limits.context_length, placement, weights, kernels)
+        decoder = Decoder(model.spec, config.limits, placement, weights, kernels)
         if folder is None:
             progress = weights.randomize()
         else:
-            progress = weights.load(Path(folder), model.spec.unused_prefixes)
+            progress = weights.load(Path(folder), model.spec.naming)
         for done in progress:
             current.status = f"{gib(done)} of {gib(weights.nbytes)}"
     return decoder

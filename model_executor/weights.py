@@ -3,16 +3,15 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distributed.errors import StartupError
-from model_executor.checkpoint import weight_files
+from model_executor.models.spec import Naming
+from model_executor.stored_tensors import StoredTensor, open_checkpoint
 
 Kind = Literal["matrix", "embedding", "norm", "bias"]
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -65,22 +64,15 @@ class Weights:
     def allow(self, name: str) -> None:
         self._optional.add(name)
 
-    def load(self, folder: Path, unused_prefixes: tuple[str, ...]) -> Iterator[int]:
+    def load(self, folder: Path, naming: Naming) -> Iterator[int]:
         """Check the whole checkpoint, then read this rank's slices, yielding the bytes done."""
-        with ExitStack() as files:
-            stored: dict[str, Any] = {}
-            for path in weight_files(folder):
-                try:
-                    file = files.enter_context(safe_open(path, framework="pt"))
-                except (OSError, SafetensorError) as error:
-                    raise StartupError(f"{path} is missing or damaged: {error}") from error
-                stored |= {name: file.get_slice(name) for name in file.offset_keys()}
-            self._check(folder, stored, unused_prefixes)
+        with open_checkpoint(folder, naming) as stored:
+            self._check(folder, stored)
             done = 0
             for name, source in stored.items():
                 for target, spans, _ in self._parts.get(name, ()):
                     if target.numel():
-                        target.copy_(source[tuple(slice(s.start, s.stop) for s in spans) or ...])
+                        target.copy_(source.read(spans))
                     done += target.nbytes
                     yield done
 
@@ -99,12 +91,12 @@ class Weights:
                 done += target.nbytes
                 yield done
 
-    def _check(self, folder: Path, stored: dict[str, Any], unused: tuple[str, ...]) -> None:
+    def _check(self, folder: Path, stored: dict[str, StoredTensor]) -> None:
         missing = [name for name in self._shapes if name not in stored]
         unread = [
             name
             for name in stored.keys() - self._shapes.keys() - self._optional
-            if not name.endswith(HARMLESS_SUFFIXES) and not name.startswith(unused)
+            if not name.endswith(HARMLESS_SUFFIXES)
         ]
         for names, problem in ((missing, "lacks"), (unread, "has tensors that nothing reads:")):
             if names:
@@ -112,7 +104,7 @@ class Weights:
                 listed = ", ".join(map(repr, sorted(names)[:3]))
                 raise StartupError(f"the checkpoint in {folder} {problem} {listed}{more}")
         for name, shape in self._shapes.items():
-            found, dtype = tuple(stored[name].get_shape()), stored[name].get_dtype()
+            found, dtype = stored[name].shape, stored[name].source.get_dtype()
             if found != shape:
                 raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
             if dtype not in FLOAT_TYPES:

@@ -81,6 +81,8 @@ def read_config(flags: Namespace) -> ExecutorConfig:
 
 def _draft(path: str, target: ModelSpec, limits: SchedulerConfig) -> ModelConfig:
     draft = read_model_spec(fetch(path, CONFIG_FILES))
+    if draft.conv_taps:
+        raise StartupError("--speculative-draft-model-path has convolutions, which a draft cannot")
     if draft.vocab_size != target.vocab_size:
         raise StartupError(
             f"--speculative-draft-model-path has a vocabulary of {draft.vocab_size} tokens, but "
@@ -110,6 +112,7 @@ def _limits(
         context_length=context,
         radix_cache=not flags.disable_radix_cache,
         draft_steps=draft_steps,
+        needs_snapshots=model.conv_taps > 0 and not flags.disable_radix_cache,
     )
 
 

@@ -12,11 +12,18 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     context_length: int
     radix_cache: bool = True
     draft_steps: int = 0
+    needs_snapshots: bool = False  # Cached pages alone are not enough to resume from.
 
     @property
     def rows_per_request(self) -> int:
         """What a decoding request contributes to a step: its last token and the proposals."""
         return self.draft_steps + 1
+
+    @property
+    def snapshot_slots(self) -> range:
+        """They follow the slots of the table's rows, and are as many."""
+        first = self.max_running_requests + 1
+        return range(first, first + self.max_running_requests * self.needs_snapshots)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -18,7 +18,9 @@ import msgspec
 from scheduler.config import SchedulerConfig
 from scheduler.radix_cache import RadixCache
 from scheduler.requests import Progress, RequestSpec, TokenLogprobs
+from scheduler.snapshots import Snapshots
 from scheduler.step_plan import (
+    NO_SNAPSHOT,
     NO_TOKEN,
     PADDING_ROW,
     Admission,
@@ -49,6 +51,7 @@ class _Request:
     shared_pages: int = 0  # How many of its first pages are in the radix tree.
     prefilled: int = 0  # Tokens that were cached, or that some plan's chunk has covered.
     prefill_end: int = 0
+    snapshot_pages: tuple[int, ...] = ()  # After how many pages its state is worth keeping.
     unconfirmed: int = 0  # Steps whose tokens `complete` has yet to see.
     cached_tokens: int = 0
     preemptions: int = 0
@@ -60,6 +63,7 @@ class Scheduler:
         self._config = config
         self._page_count = page_count
         self._cache = RadixCache(page_count, config.page_size, config.radix_cache)
+        self._snapshots = Snapshots(config)
         self._free_rows = list(range(config.max_running_requests, PADDING_ROW, -1))
         self._waiting: OrderedDict[int, _Request] = OrderedDict()
         self._running: dict[int, _Request] = {}  # Oldest admission first.
@@ -82,6 +86,7 @@ class Scheduler:
 
     def flush_cache(self) -> None:
         self._cache.flush()
+        self._snapshots.flush()
 
     def load(self) -> SchedulerLoad:
         page_size = self._config.page_size
@@ -103,6 +108,7 @@ class Scheduler:
         budget = self._config.prefill_budget(len(plan.decode_rows))
         while budget and (request := prefilling.pop(0) if prefilling else self._admit(plan)):
             budget -= self._plan_chunk(request, budget, plan, sampling)
+        self._snapshots.end_step()
         if not (plan.decode_rows or plan.chunks):
             return None
         decodes = len(plan.decode_rows)
@@ -199,7 +205,7 @@ class Scheduler:
         request = next(iter(self._waiting.values()), None)
         if request is None or request.unconfirmed or not self._free_rows:
             return None
-        path = self._cache.match(request.token_ids)
+        path, snapshot = self._resumable_path(request)
         missing = self._config.pages_for(len(request.token_ids)) - len(path)
         # A spare page for each running request keeps a newcomer from being preempted at once.
         spare = self._cache.available_pages - self._cache.count_evictable(path) - missing
@@ -225,9 +231,20 @@ class Scheduler:
                 spec.sampling,
                 banned_ids=spec.stop_token_ids if spec.min_new_tokens else (),
                 banned_until=len(spec.prompt_ids) + spec.min_new_tokens,
+                snapshot=snapshot,
             )
         )
         return request
+
+    def _resumable_path(self, request: _Request) -> tuple[list[int], int]:
+        """The cached pages that a request can start from, and the snapshot that goes with them."""
+        path = self._cache.match(request.token_ids)
+        if not self._config.needs_snapshots:
+            return path, NO_SNAPSHOT
+        # Others are likeliest to resume where this one leaves the tree, or where its prompt ends.
+        request.snapshot_pages = (len(path), (len(request.token_ids) - 1) // self._config.page_size)
+        pages, snapshot = self._snapshots.find(request.token_ids, len(path))
+        return path[:pages], snapshot
 
     def _plan_chunk(
         self, request: _Request, budget: int, plan: StepPlan, sampling: list[_Request]
@@ -235,7 +252,11 @@ class Scheduler:
         start = request.prefilled
         end = request.prefilled = min(start + budget, request.prefill_end)
         samples = end == request.prefill_end
-        plan.chunks.append(PrefillChunk(request.row, start, request.token_ids[start:end], samples))
+        chunk = PrefillChunk(request.row, start, request.token_ids[start:end], samples)
+        for pages in set(request.snapshot_pages):
+            if start < (length := pages * self._config.page_size) <= end:
+                chunk.snapshots[length] = self._snapshots.reserve(request.token_ids, pages)
+        plan.chunks.append(chunk)
         if samples:
             sampling.append(request)
         # Each layer stores the whole step's KV before it attends, so a request that is admitted

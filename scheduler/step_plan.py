@@ -12,6 +12,8 @@ PADDING_ROW = 0
 PADDING_PAGE = 0
 # In place of a sampled token that followed a rejected proposal, or lay past the limit.
 NO_TOKEN = -1
+# In place of a slot of convolution state.
+NO_SNAPSHOT = 0
 
 
 class Admission(msgspec.Struct, frozen=True, array_like=True):
@@ -24,6 +26,7 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
     sampling: Sampling
     banned_ids: tuple[int, ...]
     banned_until: int  # The first position at which a banned id may be emitted.
+    snapshot: int = NO_SNAPSHOT  # The convolution state that it resumes from.
 
 
 class NewPage(msgspec.Struct, frozen=True, array_like=True):
@@ -37,6 +40,7 @@ class PrefillChunk(msgspec.Struct, frozen=True, array_like=True):
     start: int  # The position of its first token.
     token_ids: list[int]
     samples: bool  # It ends the prefill, so its last token yields a new one.
+    snapshots: dict[int, int] = {}  # The slot for the convolution state after that many tokens.
 
     @property
     def end(self) -> int:

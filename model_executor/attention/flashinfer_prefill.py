@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from graph_runner.buffers import staged
-from model_executor.batch import Attend
+from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import HeadLayout
 from model_executor.kv_cache import LayerCache
 from model_executor.upload import upload
@@ -67,7 +67,7 @@ class FlashInferPrefill:
         )
         uploaded.record()
 
-        def attend(query: Tensor, cache: LayerCache, out: Tensor, _: Tensor | None) -> None:
-            wrapper.run(query[tokens], tuple(cache), out=out[tokens], enable_pdl=False)
+        def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
+            wrapper.run(query.main[tokens], tuple(cache), out=out[tokens], enable_pdl=False)
 
         return attend

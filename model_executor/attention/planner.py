@@ -46,7 +46,7 @@ class AttentionPlanner:
             layout = self._layouts[spec] = HeadLayout(
                 len(spec.heads(shard)[0]), cache, dtype, spec.scale, spec.window if slides else None
             )
-            if self._wants_flashinfer(config.attention_backend, layout):
+            if self._wants_flashinfer(config.attention_backend, spec, layout):
                 from model_executor.attention import flashinfer_prefill
 
                 self._flashinfer[spec] = flashinfer_prefill.FlashInferPrefill(
@@ -121,15 +121,16 @@ class AttentionPlanner:
             first_token += len(chunk.token_ids)
         return upload(self._device, [*starts, first_token])[0]
 
-    def _wants_flashinfer(self, backend: str, layout: HeadLayout) -> bool:
+    def _wants_flashinfer(self, backend: str, spec: AttentionSpec, layout: HeadLayout) -> bool:
         suits = (
             self._device.type == "cuda"
             and layout.dtype.itemsize == 2
+            and spec.relative is None
             and layout.cache.key_dim in FLASHINFER_HEAD_DIMS
         )
         if backend == "flashinfer" and not suits:
             raise StartupError(
-                "--attention-backend flashinfer needs CUDA, half precision and a head size in "
-                f"{FLASHINFER_HEAD_DIMS}"
+                "--attention-backend flashinfer needs CUDA, half precision, no position bias "
+                f"and a head size in {FLASHINFER_HEAD_DIMS}"
             )
         return suits and backend != "triton"

@@ -4,10 +4,12 @@ from functools import partial
 
 from torch import Tensor
 
-from model_executor.batch import Batch, StepAttention
+from model_executor.batch import Batch, Query, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
+from model_executor.layers.convolution import ShortConvolution
 from model_executor.layers.linear import Part, column_parallel, row_parallel
+from model_executor.layers.relative_bias import RelativeBiasProjection
 from model_executor.models.spec import AttentionSpec
 
 
@@ -30,21 +32,43 @@ class Attention:
         if self._qk_norm is not None:
             weights.bind(f"{name}.q_norm.weight", (dim,), self._qk_norm[0], kind="norm")
             weights.bind(f"{name}.k_norm.weight", (dim,), self._qk_norm[1], kind="norm")
+        self._convolve = self._bias = None
+        if context.model.conv_taps:
+            convolved = [
+                Part.of_heads(f"{name}.{x}_sconv", spec.kv_heads, kv_heads, dim) for x in "kv"
+            ]
+            self._convolve = ShortConvolution(convolved, context)
+        if spec.relative:
+            self._bias = RelativeBiasProjection(
+                spec.relative, name, spec.query_heads, query_heads, context
+            )
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         context, exchange = self._context, batch.exchange
         x = exchange.gather_group(x)
         qkv = self._qkv(x).view(len(x), -1, self._spec.head_dim)
-        context.kernels.rope_and_store(
-            qkv, batch.tokens, context.cos_sin, cache, self._qk_norm, context.model.norm_eps
-        )
         query = qkv[:, : self._query_heads]
+        if self._convolve:
+            keys_and_values = qkv[:, self._query_heads :].flatten(1)
+            keys_and_values.copy_(self._convolve(keys_and_values, batch))
+        cos_sin = None if self._bias else context.cos_sin
+        context.kernels.rope_and_store(
+            qkv, batch.tokens, cos_sin, cache, self._qk_norm, context.model.norm_eps
+        )
+        bias = self._bias(x, query, batch.tokens.positions) if self._bias else None
         attended = query.new_empty(query.shape)
-        batch.breaks.eager(partial(self._attend, cache), query, attended)
+        batch.breaks.eager(partial(self._attend, cache), query, bias, attended)
         return exchange.reduce_group(
             self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
         )
 
-    def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
+    def _attend(
+        self,
+        cache: LayerCache,
+        step: StepAttention,
+        query: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+    ) -> None:
         for attend in step.work[self._spec]:
-            attend(query, cache, out, None)
+            attend(Query(query, bias=bias), cache, out)

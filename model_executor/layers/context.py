@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from distributed.topology import Placement
+from model_executor.conv_states import ConvStates
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.models.spec import ModelSpec
 from model_executor.weights import Weights
@@ -17,3 +18,5 @@ class LayerContext:
     weights: Weights
     kernels: Kernels
     cos_sin: Tensor  # [context length, rotary dim]: each position's cosines, then its sines.
+    conv_states: ConvStates
+    page_size: int

@@ -5,16 +5,20 @@ from torch import Tensor
 
 from distributed.topology import Placement
 from model_executor.batch import Batch
+from model_executor.conv_states import ConvStates
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.layers.attention import Attention
 from model_executor.layers.context import LayerContext
+from model_executor.layers.convolution import OutputConvolution
 from model_executor.layers.experts import Experts
 from model_executor.layers.latent_attention import LatentAttention
 from model_executor.layers.mlp import Mlp
 from model_executor.layers.vocabulary import Vocabulary
 from model_executor.models.rope import RopeSpec
+from model_executor.models.sizes import conv_state_shape
 from model_executor.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 from model_executor.weights import Weights
+from scheduler.config import SchedulerConfig
 
 
 class _Layer:
@@ -31,19 +35,31 @@ class _Layer:
             if isinstance(spec.mlp, MlpSpec)
             else Experts(spec.mlp, name, context)
         )
+        self.after_attention, self.after_mlp = (
+            OutputConvolution(f"{name}.{block}_sconv", context)
+            if context.model.conv_taps
+            else _unchanged
+            for block in ("attn", "mlp")
+        )
 
 
 class Decoder:
     def __init__(
         self,
         spec: ModelSpec,
-        context_length: int,
+        limits: SchedulerConfig,
         placement: Placement,
         weights: Weights,
         kernels: Kernels,
     ) -> None:
-        cos_sin = rotary_table(spec.rope, context_length, weights.device)
-        self.context = context = LayerContext(spec, placement, weights, kernels, cos_sin)
+        cos_sin = rotary_table(spec.rope, limits.context_length, weights.device)
+        states = ConvStates(
+            conv_state_shape(spec, placement, limits), weights.dtype, weights.device
+        )
+        self.context = context = LayerContext(
+            spec, placement, weights, kernels, cos_sin, states, limits.page_size
+        )
+        self._embedding_norm = _norm("model.embed_norm", context) if spec.embedding_norm else None
         self.vocabulary = Vocabulary(context)
         self._layers = [
             _Layer(layer, f"model.layers.{index}", context)
@@ -58,11 +74,13 @@ class Decoder:
         kernels, model = self.context.kernels, self.context.model
         eps, scale = model.norm_eps, model.residual_scale
         residual = self.vocabulary.embed(batch.tokens.ids, batch.exchange)
+        if self._embedding_norm is not None:
+            residual = kernels.rms_norm(residual, self._embedding_norm, eps)
         x = kernels.rms_norm(residual, self._layers[0].attention_norm, eps)
         for layer, cache, norm in zip(self._layers, batch.caches, self._norms_after, strict=True):
-            x = layer.attention(x, cache, batch)
+            x = layer.after_attention(layer.attention(x, cache, batch), batch)
             x = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps, scale)
-            x = layer.mlp(x, batch)
+            x = layer.after_mlp(layer.mlp(x, batch), batch)
             x = kernels.add_rms_norm(x, residual, norm, eps, scale)
         return batch.exchange.gather_group(x)
 
@@ -71,6 +89,10 @@ def rotary_table(rope: RopeSpec, context_length: int, device: torch.device) -> T
     positions = torch.arange(context_length, dtype=torch.float32, device=device)
     angles = torch.outer(positions, torch.tensor(rope.frequencies, device=device))
     return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.gain
+
+
+def _unchanged(x: Tensor, batch: Batch) -> Tensor:
+    return x
 
 
 def _norm(name: str, context: LayerContext) -> Tensor:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from model_executor.batch import Batch, StepAttention
+from model_executor.batch import Batch, Query, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
 from model_executor.layers.linear import Part, column_parallel, row_parallel
@@ -85,7 +85,7 @@ class LatentAttention:
         torch.bmm(nope.transpose(0, 1), self._key_up, out=absorbed.transpose(0, 1))
         mixed = torch.empty_like(absorbed)
         for attend in step.work[self._spec]:
-            attend(absorbed, cache, mixed, rope)
+            attend(Query(absorbed, tail=rope), cache, mixed)
         torch.bmm(mixed.transpose(0, 1), self._value_up, out=out.transpose(0, 1))
 
     def _attend_expanded(

@@ -20,7 +20,7 @@ class Vocabulary:
 
         def bind(name: str, kind: Kind) -> Tensor:
             table = context.weights.allocate(self._rows, model.hidden_size)
-            shape = (model.vocab_size, model.hidden_size)
+            shape = (model.vocab_size + model.vocab_padding, model.hidden_size)
             context.weights.bind(name, shape, table[: len(self._own)], self._own, kind=kind)
             return table
 

@@ -46,8 +46,6 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
 
     def attention(self, *, window: int | None = None, qk_norm: bool = False) -> AttentionSpec:
         kv_heads = self.num_key_value_heads or self.num_attention_heads
-        if self.num_attention_heads % kv_heads:
-            raise ValueError("num_key_value_heads does not divide num_attention_heads")
         return AttentionSpec(
             query_heads=self.num_attention_heads,
             kv_heads=kv_heads,

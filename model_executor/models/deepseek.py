@@ -11,6 +11,7 @@ from model_executor.models.spec import (
     LayerSpec,
     MlpSpec,
     ModelSpec,
+    Naming,
     Routing,
 )
 
@@ -101,4 +102,4 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True):
         # The multi-token-prediction layers are stored after the last real one.
         extra = range(self.num_nextn_predict_layers or self.num_mtp_layers)
         unused = tuple(f"model.layers.{self.num_hidden_layers + index}." for index in extra)
-        return replace(super().describe(), unused_prefixes=unused)
+        return replace(super().describe(), naming=Naming(unused_prefixes=unused))

@@ -4,12 +4,20 @@ from msgspec.structs import replace
 
 from model_executor.models.base import Count, DecoderConfig
 from model_executor.models.rope import Positive
-from model_executor.models.spec import ExpertNames, ExpertsSpec, LayerSpec, ModelSpec, Routing
+from model_executor.models.spec import (
+    ExpertNames,
+    ExpertsSpec,
+    FusedRows,
+    LayerSpec,
+    ModelSpec,
+    Naming,
+    Routing,
+)
 
 NAMES = ExpertNames(
     router="block_sparse_moe.router.layer",
-    gate="block_sparse_moe.input_linear",
-    up="block_sparse_moe.input_linear",
+    gate="block_sparse_moe.gate_proj",
+    up="block_sparse_moe.up_proj",
     down="block_sparse_moe.output_linear",
 )
 
@@ -33,4 +41,5 @@ class GraniteMoeConfig(DecoderConfig, kw_only=True):
             embedding_scale=self.embedding_multiplier,
             residual_scale=self.residual_multiplier,
             logits_scale=1 / self.logits_scaling,
+            naming=Naming(fused=(FusedRows("input_linear.weight", interleaved=False),)),
         )

@@ -2,19 +2,28 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from distributed.errors import StartupError
-from model_executor.models import deepseek, granite_moe, llama, mixtral, qwen
-from model_executor.models.base import DecoderConfig, as_token_ids
+from model_executor.models import deepseek, granite_moe, inkling, llama, mixtral, qwen
+from model_executor.models.base import as_token_ids
 from model_executor.models.spec import ModelSpec
 
-ARCHITECTURES: dict[str, type[DecoderConfig]] = {
+
+class Family(Protocol):
+    """A msgspec struct of the config.json keys that it reads."""
+
+    def describe(self) -> ModelSpec: ...
+
+
+ARCHITECTURES: dict[str, type[Family]] = {
     "DeepseekV2ForCausalLM": deepseek.DeepseekV2Config,
     "DeepseekV3ForCausalLM": deepseek.DeepseekV3Config,
     "GraniteMoeForCausalLM": granite_moe.GraniteMoeConfig,
+    "InklingForCausalLM": inkling.InklingTextConfig,
+    "InklingForConditionalGeneration": inkling.InklingConfig,
     "LlamaForCausalLM": llama.LlamaConfig,
     "MistralForCausalLM": llama.MistralConfig,
     "MixtralForCausalLM": mixtral.MixtralConfig,
@@ -27,6 +36,7 @@ ARCHITECTURES: dict[str, type[DecoderConfig]] = {
 class _Header(msgspec.Struct):
     architectures: list[str]
     quantization_config: dict[str, Any] | None = None
+    text_config: dict[str, Any] = {}
 
 
 class _GenerationConfig(msgspec.Struct):
@@ -51,8 +61,8 @@ def read_model_spec(folder: Path) -> ModelSpec:
 
 def _describe(config: Any) -> ModelSpec:
     header = msgspec.convert(config, _Header)
-    if header.quantization_config:
-        method = header.quantization_config.get("quant_method")
+    if quantization := header.quantization_config or header.text_config.get("quantization_config"):
+        method = quantization.get("quant_method")
         raise ValueError(f"quantised checkpoints (quant_method {method!r}) are not supported")
     for name in header.architectures:
         if name in ARCHITECTURES:

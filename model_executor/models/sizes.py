@@ -8,13 +8,18 @@ from model_executor.models.spec import (
     MlpSpec,
     ModelSpec,
 )
+from scheduler.config import SchedulerConfig
 
 
 def weight_bytes(model: ModelSpec, placement: Placement, item_size: int) -> int:
     hidden = model.hidden_size
     vocabulary = -(-model.vocab_size // placement.attention.parts) * hidden
     values, float32_values = vocabulary * (1 if model.tied_head else 2) + hidden, 0
+    values += model.embedding_norm * hidden + model.conv_taps * model.conv_channels(
+        placement.attention
+    )
     for layer in model.layers:
+        values += layer.mlp.learned_scale
         values += 2 * hidden + _attention_values(layer.attention, hidden, placement.attention)
         if isinstance(mlp := layer.mlp, MlpSpec):
             values += _mlp_values(mlp, hidden, placement.dense_mlp)
@@ -26,10 +31,21 @@ def weight_bytes(model: ModelSpec, placement: Placement, item_size: int) -> int:
     return values * item_size + float32_values * 4
 
 
+def conv_state_shape(
+    model: ModelSpec, placement: Placement, limits: SchedulerConfig
+) -> tuple[int, int, int]:
+    """Slots, positions and channels. The positions outlast a round whose proposals all fail."""
+    positions = max(model.conv_taps - 1, 0) + limits.draft_steps
+    return limits.snapshot_slots.stop, positions, model.conv_channels(placement.attention)
+
+
 def activation_values(model: ModelSpec, placement: Placement, tokens: int, mlp_rows: int) -> int:
     """An estimate of what a step of `tokens` holds at once, when its MLPs see `mlp_rows`."""
     hidden, widest = model.hidden_size, 0
     for layer in set(model.layers):
+        if isinstance(attention := layer.attention, AttentionSpec) and attention.relative:
+            heads = len(attention.heads(placement.attention)[0])
+            widest = max(widest, tokens * heads * attention.relative.extent)
         if isinstance(mlp := layer.mlp, ExpertsSpec):
             width = len(placement.expert_width.width_span(mlp.width))
             widest = max(
@@ -47,6 +63,8 @@ def _attention_values(spec: AttentionSpec | LatentAttentionSpec, hidden: int, sh
     if isinstance(spec, AttentionSpec):
         query, key = (len(heads) * spec.head_dim for heads in spec.heads(shard))
         biases = spec.qkv_bias * (query + 2 * key) + spec.out_bias * (shard.part == 0) * hidden
+        if relative := spec.relative:
+            biases += relative.dim * (query // spec.head_dim * hidden + relative.extent)
         return 2 * (query + key) * hidden + biases + spec.qk_norm * 2 * spec.head_dim
     heads = len(shard.span(spec.query_heads))
     query = heads * (spec.nope_dim + spec.rope_dim)

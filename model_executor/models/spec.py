@@ -16,6 +16,14 @@ class CacheShape(NamedTuple):
     value_dim: int  # 0 when the values are a part of the keys.
 
 
+class RelativeBias(msgspec.Struct, frozen=True):
+    dim: int
+    extent: int  # Keys further back than this get no bias.
+    # Past this many tokens, scores are multiplied by 1 + log_alpha * ln(tokens / log_floor).
+    log_floor: int | None = None
+    log_alpha: float = 0.0
+
+
 class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     """Grouped-query attention over paged keys and values."""
 
@@ -27,6 +35,11 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    relative: RelativeBias | None = None  # In place of a rotary embedding.
+
+    def __post_init__(self) -> None:
+        if self.query_heads % self.kv_heads or self.head_dim % 2:
+            raise ValueError("the KV heads must divide the query heads, and have an even size")
 
     def heads(self, shard: Shard) -> tuple[range, range]:
         return split_heads(self.query_heads, self.kv_heads, shard)
@@ -58,6 +71,7 @@ class LatentAttentionSpec(msgspec.Struct, frozen=True, tag=True):
 class MlpSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     bias: bool = False
+    learned_scale: bool = False
 
 
 class Routing(msgspec.Struct, frozen=True):
@@ -76,7 +90,7 @@ class Routing(msgspec.Struct, frozen=True):
 class ExpertNames(msgspec.Struct, frozen=True):
     """Where a checkpoint keeps a layer's experts.
 
-    A name without "{}" holds every expert, stacked; `gate` then holds the up rows too.
+    A name without "{}" holds every expert, stacked.
     """
 
     router: str = "mlp.gate"
@@ -89,7 +103,9 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     count: int
     width: int
     routing: Routing
-    shared_width: int = 0
+    shared_width: int = 0  # Of an MLP that every token takes, unweighted.
+    always_chosen: int = 0  # The last of `count` are shared too, but weighted by the router.
+    learned_scale: bool = False
     names: ExpertNames = ExpertNames()
     # The kernels keep a hidden row for each choice of each token, so they take this many at a time.
     most_rows: ClassVar[int] = 16384
@@ -110,6 +126,21 @@ class LayerSpec(msgspec.Struct, frozen=True):
     mlp: MlpSpec | ExpertsSpec
 
 
+class FusedRows(msgspec.Struct, frozen=True):
+    """A tensor whose rows are a `gate_proj.weight` and an `up_proj.weight`: halves, or in turn."""
+
+    suffix: str
+    interleaved: bool
+
+
+class Naming(msgspec.Struct, frozen=True):
+    """How a checkpoint's tensors differ from what the layers ask for."""
+
+    renames: tuple[tuple[str, str], ...] = ()  # Patterns and replacements, applied in order.
+    fused: tuple[FusedRows, ...] = ()
+    unused_prefixes: tuple[str, ...] = ()  # Skipped on purpose.
+
+
 class ModelSpec(msgspec.Struct, frozen=True):
     vocab_size: int
     hidden_size: int
@@ -123,7 +154,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_scale: float = 1.0
-    unused_prefixes: tuple[str, ...] = ()  # Checkpoint tensors that are skipped on purpose.
+    embedding_norm: bool = False
+    vocab_padding: int = 0  # Rows that the checkpoint's embedding and head have past `vocab_size`.
+    # If not 0, each layer convolves its keys, its values and both its outputs with this many taps.
+    conv_taps: int = 0
+    naming: Naming = Naming()
 
     @property
     def has_experts(self) -> bool:
@@ -132,3 +167,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def cache_values_per_token(self, shard: Shard) -> int:
         shapes = (layer.attention.cache_shape(shard) for layer in self.layers)
         return sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in shapes)
+
+    def conv_channels(self, shard: Shard) -> int:
+        """Over all of a rank's convolutions, each of which keeps a request's last inputs."""
+        outputs = 2 * self.hidden_size * len(self.layers)
+        return self.cache_values_per_token(shard) + outputs if self.conv_taps else 0

@@ -22,20 +22,27 @@ from model_executor.models.registry import read_model_spec
 from model_executor.models.sizes import weight_bytes
 from model_executor.splitting import check_split
 from model_executor.weights import Weights
+from scheduler.config import SchedulerConfig
 
 NORM = "model.norm.weight"
 
 
 def build(folder, topology=None, rank=0):
     spec, weights = read_model_spec(folder), Weights(torch.float32, torch.device("cpu"))
-    Decoder(spec, 16, (topology or Topology()).placement(rank), weights, Kernels())
+    Decoder(
+        spec,
+        SchedulerConfig(1, 16, 16, 16),
+        (topology or Topology()).placement(rank),
+        weights,
+        Kernels(),
+    )
     return spec, weights
 
 
 def load(folder, *placement):
     """The bytes read."""
     spec, weights = build(folder, *placement)
-    return list(weights.load(folder, spec.unused_prefixes))[-1]
+    return list(weights.load(folder, spec.naming))[-1]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from oracle import TIGHT, check_serving_paths
 from runtime import Engine
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3"]
-SPARSE = ["qwen3_moe", "mixtral", "granite_moe", "deepseek_v2", "deepseek_v3"]
+SPARSE = ["qwen3_moe", "mixtral", "granite_moe", "deepseek_v2", "deepseek_v3", "inkling"]
 
 
 @pytest.mark.parametrize("graphs", ["off", "static"])
@@ -42,6 +42,8 @@ def test_cuda_graphs_match_transformers(tiny, family):
         ("deepseek_v2", 2, 2, "off", {"ep_size": 2}),
         ("deepseek_v3", 4, 2, "static", {"ep_size": 4, "moe_dense_tp_size": 1}),
         ("deepseek_v2", 4, 4, "off", {}),
+        ("inkling", 2, 1, "off", {"ep_size": 2}),
+        ("inkling", 4, 2, "static", {"ep_size": 4}),
         ("deepseek_v3", 6, 3, "off", {"ep_size": 2}),
     ],
 )

@@ -255,6 +255,7 @@ def test_a_small_real_model_drafts_for_a_larger_one(smollm_tokenizer):
     [
         ({"vocab_size": 300}, {}, "vocabulary of 300 tokens, but the target's has 203"),
         ({"max_position_embeddings": 100}, {}, "use --context-length 100"),
+        ({"architectures": ["InklingForCausalLM"]}, {}, "has convolutions"),
         ({}, {"speculative_num_steps": 16}, "at most 15"),
         ({}, {"speculative_num_draft_tokens": 7}, "must be 3"),
         ({}, {"speculative_algorithm": "EAGLE3"}, "EAGLE3"),

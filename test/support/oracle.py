@@ -104,6 +104,11 @@ def check_serving_paths(engine, model, new_tokens=20):
 
     extended = [prompts[1], prompts[1][:30] + prompts[0]]
     hits = generate(engine, extended, 4)
+    if model.config.model_type == "inkling_text":  # It needs a snapshot where the prompts part.
+        assert hits[1]["meta_info"]["cached_tokens"] == 0
+        assert_matches(model, extended, hits)
+        extended[1] = prompts[1][:30] + prompts[2]
+        hits = generate(engine, extended, 4)
     assert [hit["meta_info"]["cached_tokens"] for hit in hits] == [44, 28]
     assert_matches(model, extended, hits)
 

@@ -54,8 +54,31 @@ QWEN3_MOE = {
     "num_experts_per_tok": 2,
     "norm_topk_prob": True,
 }
+INKLING = {
+    "vocab_size": VOCAB + 5,
+    "unpadded_vocab_size": VOCAB,
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "swa_num_attention_heads": 8,
+    "swa_num_key_value_heads": 4,
+    "swa_head_dim": 8,
+    "sliding_window_size": 8,
+    "d_rel": 4,
+    "rel_extent": 12,
+    "local_layer_ids": [0, 2],
+    "dense_mlp_idx": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 2,
+    "log_scaling_n_floor": 6,
+    "logits_mup_width_multiplier": 2.0,
+    "initializer_range": 0.2,
+}
 FAMILIES = {
+    "inkling": ("Inkling", INKLING),
     "llama": ("Llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "long": ("Llama", {"max_position_embeddings": 4096, "rope_theta": 1e8}),
     "mistral": ("Mistral", {"sliding_window": 12}),
     "qwen2": (
         "Qwen2",
@@ -125,11 +148,11 @@ class TinyModel:
 def save_tiny_model(name, folder):
     family, settings = FAMILIES[name]
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**(COMMON | settings))
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model = model_class(model_class.config_class(**(COMMON | settings))).eval()
     # Norms start at one and biases at zero, which would hide a mistake in either.
-    for tensor in model.state_dict().values():
-        if tensor.ndim == 1:
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or "sconv" in key:
             tensor.add_(torch.randn_like(tensor) * 0.2)
     # One family is saved in several files, with an index.
     model.save_pretrained(folder, max_shard_size="100KB" if name == "qwen3" else "1GB")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model_executor.batch import Attend
+from model_executor.batch import Attend, Query
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import CacheShape
 
@@ -36,20 +36,22 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
         t.tolist() for t in (tiles.starts, tiles.token_rows, tiles.positions)
     )
 
-    def attend(query: Tensor, cache: LayerCache, out: Tensor, query_tail: Tensor | None) -> None:
-        page_size, value_dim = cache.keys.shape[2], out.shape[-1]
-        if query_tail is not None:
-            query = torch.cat([query, query_tail], dim=-1)
+    def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
+        page_size, value_dim, latent = cache.keys.shape[2], out.shape[-1], not heads.cache.value_dim
+        whole = query.main if query.tail is None else torch.cat([query.main, query.tail], dim=-1)
         for start, end in pairwise(starts):
             length = positions[end - 1] + 1
             pages = tiles.page_table[rows[start], : -(-length // page_size)]
             keys = _read(cache.keys, pages, length)
-            latent = query_tail is not None
             values = keys[..., :value_dim] if latent else _read(cache.values, pages, length)
             # [KV heads, heads that share one, tokens, dim]
-            grouped = query[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)).float()
+            grouped = whole[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)).float()
             scores = torch.einsum("hgqd,hkd->hgqk", grouped, keys) * heads.scale
             distance = tiles.positions[start:end, None] - torch.arange(length, device=out.device)
+            if query.bias is not None:
+                bias, extent = query.bias[start:end].transpose(0, 1).float(), query.bias.shape[-1]
+                by_key = bias.gather(2, distance.clamp(0, extent - 1).expand(len(bias), -1, -1))
+                scores += by_key.masked_fill(distance >= extent, 0).view_as(scores)
             scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
             out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1), values).flatten(
                 1, 2

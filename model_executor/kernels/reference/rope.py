@@ -11,7 +11,7 @@ from model_executor.kv_cache import LayerCache
 def rope_and_store(
     qkv: Tensor,
     tokens: Tokens,
-    cos_sin: Tensor,
+    cos_sin: Tensor | None,
     cache: LayerCache,
     qk_norm: Tensor | None,
     eps: float,
@@ -26,9 +26,13 @@ def rope_and_store(
     if qk_norm is not None:
         wide_query = rms_norm(wide_query, qk_norm[0], eps)
         wide_key = rms_norm(wide_key, qk_norm[1], eps)
-    angles = cos_sin.index_select(0, tokens.positions)
-    query.copy_(_rotate(wide_query, angles, interleaved=False))
-    _store(cache.keys, tokens.slots, _rotate(wide_key, angles, interleaved=False))
+    if cos_sin is not None:
+        angles = cos_sin.index_select(0, tokens.positions)
+        wide_query, wide_key = (
+            _rotate(x, angles, interleaved=False) for x in (wide_query, wide_key)
+        )
+    query.copy_(wide_query)
+    _store(cache.keys, tokens.slots, wide_key)
     _store(cache.values, tokens.slots, value)
 
 

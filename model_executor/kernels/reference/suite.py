@@ -2,6 +2,7 @@
 
 from model_executor.kernels.reference import (
     activation,
+    convolution,
     experts,
     latent_prefill,
     norm,
@@ -16,6 +17,7 @@ class Kernels:
     add_rms_norm = staticmethod(norm.add_rms_norm)
     advance = staticmethod(table.advance)
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
+    convolve = staticmethod(convolution.convolve)
     mix_experts = staticmethod(experts.mix_experts)
     plan_paged_attention = staticmethod(paged_attention.plan_paged_attention)
     prepare_tokens = staticmethod(table.prepare_tokens)

@@ -74,7 +74,7 @@ def attend_expanded(
     dims = (expanded.shape[-1] - value_dim, key_rope.shape[-1], value_dim)
     half = query.element_size() == 2
     _attend_expanded[(len(tiles), heads)](
-        query, expanded, key_rope, tiles, out, log_sum, scale * LOG2_E,
+        query, expanded, key_rope, tiles, out, log_sum, scale * LOG2_E.value,
         query.stride(0), key_rope.stride(0), heads,
         *dims, *(block_for(dim, at_least=16) for dim in dims), TILE_TOKENS, 64 if half else 16,
         num_warps=8, num_stages=3 if half else 1,

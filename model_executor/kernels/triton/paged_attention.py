@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executor.batch import Attend
+from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
 from model_executor.kernels.triton.blocks import block_for, ceil_div
 from model_executor.kernels.triton.softmax import (
@@ -45,11 +45,11 @@ def choose_launch(heads: HeadLayout, tile_rows: int) -> Launch:
 
 @triton.jit(do_not_specialize=["tile_count", "table_stride"])
 def _attend(
-    query_ptr, tail_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, log_sum_ptr,
+    query_ptr, tail_ptr, bias_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, log_sum_ptr,
     items_ptr, first_items_ptr, pages_ptr, tile_count, table_stride, scale,
     QUERY_STRIDE: tl.constexpr, TAIL_STRIDE: tl.constexpr, TAIL_HEAD_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr,
-    PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, EXTENT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
 ):  # fmt: skip
@@ -90,13 +90,18 @@ def _attend(
             key_tail = load_heads(keys_ptr + cells + DIM, cached, TAIL, BLOCK_TAIL)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
             values = keys
+        scores *= scale
+        distance = (first_position + offsets)[:, None] - positions[None, :]
+        if bias_ptr is not None:
+            biases = bias_ptr + ((tokens * KV_HEADS * GROUP + heads) * EXTENT)[:, None] + distance
+            near = present[:, None] & (distance >= 0) & (distance < EXTENT)
+            scores += tl.load(biases, near, 0.0).to(tl.float32) * LOG2_E
         visible = cached[None, :]
         if WIDTH > 1:  # A lone token sees exactly its item's keys.
-            distance = (first_position + offsets)[:, None] - positions[None, :]
             visible = visible & (distance >= 0)
             if WINDOW is not None:
                 visible = visible & (distance < WINDOW)
-        scores = tl.where(visible, scores * scale, float("-inf"))
+        scores = tl.where(visible, scores, float("-inf"))
         peak, total, weighted = accumulate(scores, values, peak, total, weighted)
 
     total = tl.maximum(total, 1e-30)
@@ -148,19 +153,19 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     plan = plan_splits(tiles, heads.window, spare_items)
     tile_rows = tiles.width * heads.query_heads
 
-    def attend(query: Tensor, cache: LayerCache, out: Tensor, query_tail: Tensor | None) -> None:
-        dim = query.shape[-1]
+    def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
+        dim, extent = out.shape[-1], 0 if query.bias is None else query.bias.shape[-1]
         tail = cache.keys.shape[-1] - dim
-        tail_strides = (0, 0) if query_tail is None else query_tail.stride()[:2]
+        tail_strides = (0, 0) if query.tail is None else query.tail.stride()[:2]
         partials = log_sums = None
         if spare_items:
-            partials = query.new_empty(len(plan.items), tile_rows, dim, dtype=torch.float32)
+            partials = out.new_empty(len(plan.items), tile_rows, dim, dtype=torch.float32)
             log_sums = partials.new_empty(len(plan.items), tile_rows)
         _attend[(item_programs, len(plan.items))](
-            query, query_tail, cache.keys, None if tail else cache.values, out, partials, log_sums,
-            *plan, tiles.page_table, tile_count, tiles.page_table.stride(0), heads.scale * LOG2_E,
-            query.stride(0), *tail_strides, kv_heads, group, dim, tail,
-            cache.keys.shape[2], heads.window, tiles.width,
+            *query, cache.keys, None if tail else cache.values, out, partials, log_sums,
+            *plan, tiles.page_table, tile_count, tiles.page_table.stride(0),
+            heads.scale * LOG2_E.value, query.main.stride(0), *tail_strides, kv_heads, group, dim, tail,
+            cache.keys.shape[2], heads.window, tiles.width, extent,
             launch.rows, launch.keys, block_for(dim, at_least=16), block_for(tail, at_least=16),
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip

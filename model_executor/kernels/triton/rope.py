@@ -31,7 +31,9 @@ def _rope_and_store(
     is_value = heads >= QUERY_HEADS + KV_HEADS
     inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (pairs < HALF)
     slot = tl.load(slots_ptr + token).to(tl.int64)
-    cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
+    cos, sin = 1.0, 0.0
+    if cos_sin_ptr is not None:
+        cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
     source = qkv_ptr + (token * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + pairs
     raw_first = tl.load(source, inside, 0.0)
     raw_second = tl.load(source + HALF, inside, 0.0)
@@ -58,7 +60,7 @@ def _rope_and_store(
 def rope_and_store(
     qkv: Tensor,
     tokens: Tokens,
-    cos_sin: Tensor,
+    cos_sin: Tensor | None,
     cache: LayerCache,
     qk_norm: Tensor | None,
     eps: float,

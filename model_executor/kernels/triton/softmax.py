@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-LOG2_E = math.log2(math.e)
+LOG2_E = tl.constexpr(math.log2(math.e))
 # The starting maximum. It is finite, so that a row with no visible key gives zeros, not NaN.
 NO_SCORE = tl.constexpr(-1e30)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from model_executor.attention.latent_rounds import plan_rounds
+from model_executor.batch import Query
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import CacheShape
@@ -64,8 +65,8 @@ def test_paged_attention_matches_the_reference(
     step = Step(bench, layout, requests, tile)
     query = bench.random(step.tokens, query_heads + 2, dim)[:, :query_heads]
     actual, expected = bench.unwritten(2, *query.shape)
-    bench.triton.plan_paged_attention(step.tiles, layout)(query, step.cache, actual, None)
-    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected, None)
+    bench.triton.plan_paged_attention(step.tiles, layout)(Query(query), step.cache, actual)
+    bench.reference.plan_paged_attention(step.tiles, layout)(Query(query), step.cache, expected)
     assert expected.isfinite().all()
     bench.assert_close(actual, expected)
 
@@ -76,8 +77,24 @@ def test_latent_attention_matches_the_reference(bench, heads, latent, rope):
     step = Step(bench, layout, DECODE, 1)
     query, tail = bench.random(5, heads, latent), bench.random(5, heads, 16 + rope)[..., 16:]
     actual, expected = bench.unwritten(2, *query.shape)
-    bench.triton.plan_paged_attention(step.tiles, layout)(query, step.cache, actual, tail)
-    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected, tail)
+    bench.triton.plan_paged_attention(step.tiles, layout)(Query(query, tail), step.cache, actual)
+    bench.reference.plan_paged_attention(step.tiles, layout)(
+        Query(query, tail), step.cache, expected
+    )
+    assert expected.isfinite().all()
+    bench.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("requests", "tile", "window"), [(DECODE, 1, None), (VERIFY, 4, 90), (PREFILL, 64, None)]
+)
+def test_biased_attention_matches_the_reference(bench, requests, tile, window):
+    layout = HeadLayout(4, CacheShape(2, 64, 64), bench.dtype, 1 / 64, window)
+    step = Step(bench, layout, requests, tile)
+    query = Query(bench.random(step.tokens, 4, 64), bias=bench.random(step.tokens, 4, 70, scale=2))
+    actual, expected = bench.unwritten(2, *query.main.shape)
+    bench.triton.plan_paged_attention(step.tiles, layout)(query, step.cache, actual)
+    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected)
     assert expected.isfinite().all()
     bench.assert_close(actual, expected)
 
@@ -148,6 +165,6 @@ def test_flashinfer_prefill_matches_the_reference(bench, heads, kv_heads, dim, w
     prefill = FlashInferPrefill(layout, step.pages, PAGE)
     # Two plans are alive at once, as when the host is a step ahead.
     for attend in (prefill.plan(chunks[:1], 0), prefill.plan(chunks[1:], PREFILL[0][1])):
-        attend(query, step.cache, actual, None)
-    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected, None)
+        attend(Query(query), step.cache, actual)
+    bench.reference.plan_paged_attention(step.tiles, layout)(Query(query), step.cache, expected)
     bench.assert_close(actual, expected)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model_executor.batch import Tokens
+from model_executor.batch import Batch, Tokens
 from model_executor.kv_cache import LayerCache
 
 
@@ -39,12 +39,13 @@ def scattered_tokens(bench, dim):
 
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "dim", "normed"),
-    [(9, 3, 64, False), (16, 8, 128, True), (2, 1, 24, True)],
+    [(9, 3, 64, False), (16, 8, 128, True), (2, 1, 24, True), (2, 1, 8, True)],
 )
 def test_rope_and_store_matches_the_reference(bench, query_heads, kv_heads, dim, normed):
     tokens, cos_sin = scattered_tokens(bench, dim)
     qkv = bench.random(5, query_heads + 2 * kv_heads, dim)
     norm = bench.random(2, dim) if normed else None
+    cos_sin = None if dim == 8 else cos_sin
     results = []
     for kernels in (bench.triton, bench.reference):
         own, cache = qkv.clone(), LayerCache(*bench.unwritten(2, 4, kv_heads, 4, dim))
@@ -68,5 +69,25 @@ def test_latent_rope_and_store_matches_the_reference(bench, heads, latent_dim, d
             own[..., 16:], latent, tokens, cos_sin, cache, norm, 1e-6, interleaved
         )
         results.append((own, cache.keys))
+    for actual, expected in zip(*results, strict=True):
+        bench.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("channels", [24, 1100])
+def test_convolution_matches_the_reference(bench, channels):
+    # A decode, a new request, a chunk shorter than the taps, a longer one, and padding.
+    rows = [3, 1, 1, 2, 2, 4, 4, 4, 4, 4, 4, 0, 0]
+    positions = [9, 0, 1, 7, 8, 2, 3, 4, 5, 6, 7, 0, 0]
+    tokens = Tokens(None, bench.ints(positions), bench.ints([16 * row for row in rows]))
+    snapshots = bench.ints([0, 0, 0, 5, 0, 0, 0, 0, 0, 6, 0, 0, 0])
+    batch = Batch(tokens, bench.ints(rows), snapshots, None, None, None, None)
+    x, weight = bench.random(13, channels + 16)[:, 16:], bench.random(channels, 4)
+    pool = bench.random(7, 3, channels + 16)
+    pool[1] = torch.nan  # What the slot's last owner left must not matter.
+    results = []
+    for kernels in (bench.triton, bench.reference):
+        own = pool.clone()
+        results.append((kernels.convolve(x, weight, own[..., 16:], batch, 16), own))
+    assert results[1][0].isfinite().all() and torch.equal(results[1][1][0], pool[0])
     for actual, expected in zip(*results, strict=True):
         bench.assert_close(actual, expected)
