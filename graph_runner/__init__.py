@@ -1,6 +1,7 @@
 """Capture plans, static buffers, and capture and replay of a callable.
 
-The two names exported here are public. Importing them does not import torch.
+`get_batch_sizes_to_capture` and `DecodeCudaGraphRunner.decode_graph_gather_requirements` are
+public. Importing them does not import torch.
 """
 
 from graph_runner.decode_runner import DecodeCudaGraphRunner

@@ -164,8 +164,8 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
         _attend[(item_programs, len(plan.items))](
             *query, cache.keys, None if tail else cache.values, out, partials, log_sums,
             *plan, tiles.page_table, tile_count, tiles.page_table.stride(0),
-            heads.scale * LOG2_E.value, query.main.stride(0), *tail_strides, kv_heads, group, dim, tail,
-            cache.keys.shape[2], heads.window, tiles.width, extent,
+            heads.scale * LOG2_E.value, query.main.stride(0), *tail_strides,
+            kv_heads, group, dim, tail, cache.keys.shape[2], heads.window, tiles.width, extent,
             launch.rows, launch.keys, block_for(dim, at_least=16), block_for(tail, at_least=16),
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
