@@ -22,8 +22,8 @@ class Shard(NamedTuple):
         return range(start * unit, (start + size + (self.part < extra)) * unit)
 
     def width_span(self, width: int) -> range:
-        """Cut at multiples of 16 where it can be, which tensor cores need to run fast."""
-        return self.span(width, 16 if width % 16 == 0 and width >= 16 * self.parts else 1)
+        """Cut at multiples of 8 where it can be: fast kernels need rows of whole 16-byte words."""
+        return self.span(width, 8 if width % 8 == 0 and width >= 8 * self.parts else 1)
 
 
 class Topology(msgspec.Struct, frozen=True):

@@ -5,6 +5,8 @@ They use the padding row, whose pages are all the padding page, so they leave no
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from scheduler.config import SchedulerConfig
 from scheduler.requests import LogprobQuery
 from scheduler.step_plan import PADDING_ROW, PrefillChunk, StepPlan
@@ -20,9 +22,12 @@ def dummy_chunks(limits: SchedulerConfig, tokens: int, prefix: int = 0) -> list[
 def dummy_step(limits: SchedulerConfig, tokens: int, decodes: int, prefix: int = 0) -> StepPlan:
     """`decodes` decoding requests, and chunks for the rest of `tokens`."""
     sampled = decodes * limits.rows_per_request
+    chunks = dummy_chunks(limits, tokens - sampled, prefix)
+    # No real step samples for more requests than can run.
+    room = limits.max_running_requests - decodes
     return StepPlan(
         decode_rows=[PADDING_ROW] * decodes,
-        chunks=dummy_chunks(limits, tokens - sampled, prefix),
+        chunks=[replace(chunk, samples=index < room) for index, chunk in enumerate(chunks)],
         logprobs=dict.fromkeys(range(max(sampled, 1)), LogprobQuery(1, (0,))),
     )
 

@@ -48,11 +48,11 @@ def install(folder):
 
 
 def _current_runner():
-    """The runner whose pass is innermost on the stack, marked if it is running eagerly."""
-    frame = sys._getframe()
+    """The runner whose pass is innermost on the stack, marked unless it is inside its graph."""
+    frame, innermost, in_graph = sys._getframe(), None, False
     while frame := frame.f_back:
         owner = frame.f_locals.get("self")
         if type(owner).__name__ in ("DecodePass", "MixedPass"):
-            in_graph = frame.f_code.co_name in ("_static_forward", "_segments")
-            return owner.runner.plan.runner + ("" if in_graph else " (eager)")
-    return None
+            innermost = innermost or owner
+            in_graph |= frame.f_code.co_name in ("_static_forward", "_segments")
+    return innermost and innermost.runner.plan.runner + ("" if in_graph else " (eager)")
