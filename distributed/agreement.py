@@ -15,10 +15,11 @@ PADDED_SHARE = 0.9
 
 
 class StepNeed(msgspec.Struct, frozen=True, array_like=True):
-    """What one group has to run. Both are 0 for an idle group."""
+    """What one group has to run. All are 0 for an idle group."""
 
     decodes: int
     prefill_tokens: int
+    canvases: int = 0
 
 
 class StepShape(msgspec.Struct, frozen=True):

@@ -80,7 +80,10 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
         workspaces += plan.workspace_rows * config.model_of(name).spec.hidden_size * size
     vocab_size, sampled = (
         config.target.spec.vocab_size,
-        limits.max_running_requests * limits.rows_per_request,
+        max(
+            limits.max_running_requests * limits.rows_per_request,
+            limits.max_canvases * limits.canvas_length,
+        ),
     )
     logits = config.logits_rows() * vocab_size * 4
     eager_logits = sampled * vocab_size * 4 if sampled > config.logits_rows() else 0

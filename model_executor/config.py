@@ -100,6 +100,14 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
             uniform if graphs.backend != "off" and graphs.decode_buckets else ()
         ):
             plans[name] = plan(name, model, graphs.decode_buckets, rows, requests)
+        if limits.canvas_length and graphs.backend != "off" and graphs.decode_buckets:
+            plans["canvas"] = plan(
+                "canvas",
+                self.target,
+                graphs.decode_buckets,
+                limits.canvas_length,
+                limits.max_canvases,
+            )
         tokens = min(limits.chunk_size, requests * limits.context_length)
         for name, model, rows in (
             mixed if graphs.backend != "off" and graphs.prefill_buckets else ()

@@ -32,7 +32,9 @@ class DecodePass:
         fallback: MixedPass,
         plan: CapturePlan | None,
         backend: CaptureBackend,
+        bidirectional: bool = False,
     ) -> None:
+        self._bidirectional = bidirectional
         self._body = body
         self._width = width
         self._fallback = fallback
@@ -72,7 +74,10 @@ class DecodePass:
                 )
                 return runner.replay(bucket)
         shape = self._fallback.choose_shape(needs, width)
-        return self._body(partial(self._fallback.run, rows, chunks, shape), len(rows) * width)
+        return self._body(
+            partial(self._fallback.run, rows, chunks, shape, bidirectional=self._bidirectional),
+            len(rows) * width,
+        )
 
     def _static_forward(self, count: int, offsets: range) -> Sampled:
         """It reads only the static buffers and the request table, so it can be captured."""
@@ -83,7 +88,7 @@ class DecodePass:
             self._offsets[offsets] = rows.new_tensor([*offsets] * (count // len(offsets)))
         tokens = model.prepare(rows, None, self._offsets[offsets][:count], Tokens.like(rows))
         attention = model.attention.plan(
-            rows, tokens.positions, count // len(offsets), len(offsets), ()
+            rows, tokens.positions, count // len(offsets), len(offsets), (), self._bidirectional
         )
         hidden = model.forward(
             tokens, rows, None, is_real, shape, buffers.workspace, NoBreaks(attention)

@@ -42,3 +42,9 @@ def warm_up_steps(limits: SchedulerConfig, prefix: int) -> Iterator[StepPlan]:
         tokens, prefix = tokens // 2, 0
     requests = limits.max_running_requests
     yield dummy_step(limits, requests * width, requests)
+    if limits.canvas_length:
+        rows = range(limits.max_canvases * limits.canvas_length)
+        yield StepPlan(
+            canvas_rows=[PADDING_ROW] * limits.max_canvases,
+            logprobs=dict.fromkeys(rows, LogprobQuery(1, (0,))),
+        )

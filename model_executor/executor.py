@@ -1,6 +1,7 @@
 """Runs step plans on one rank's device. Nothing here waits for the device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -8,6 +9,7 @@ from distributed.agreement import StepNeed
 from distributed.collectives import ProcessGroups
 from graph_runner.breaks import CaptureBackend
 from graph_runner.plan import RunnerCounters
+from model_executor.canvas import read_canvas
 from model_executor.config import ExecutorConfig
 from model_executor.decode_pass import DecodePass, Forward
 from model_executor.drafting import Drafter, StandaloneDrafter
@@ -47,6 +49,13 @@ class Executor:
             StandaloneDrafter(draft[0], plans, backend) if draft else None
         )
         passes: list[DecodePass | MixedPass] = [prefill, self._decode]
+        self._canvas = None
+        if canvas := config.target.spec.canvas:
+            body = partial(read_canvas, canvas, self.table)
+            self._canvas = DecodePass(
+                body, canvas.length, prefill, plans.get("canvas"), backend, bidirectional=True
+            )
+            passes.append(self._canvas)
         passes += self._drafter.passes if self._drafter else []
         # Those with graphs, by runner.
         self.passes = {part.runner.plan.runner: part for part in passes if part.runner}
@@ -65,12 +74,20 @@ class Executor:
             self._drafter.propose(plan, needs)
         own_needs = self._target.taking_part(plan.need, needs)
         sampled = self._decode.run(plan.decode_rows, plan.chunks, own_needs)
-        result = None
-        if read and sampled:
+        result = PendingResult(plan.logprobs) if read else None
+        if result and sampled:
             count = len(plan.decode_rows) * self._width + sum(c.samples for c in plan.chunks)
-            result = PendingResult(sampled.token_ids[:count], sampled.logits, plan.logprobs)
+            result.add(sampled.token_ids[:count], sampled.logits)
         if self._drafter:
             self._drafter.follow(plan, needs, sampled)
+        # After the chunks, so that a read can follow its prompt in the same step.
+        if self._canvas:
+            sampled = self._canvas.run(
+                plan.canvas_rows, (), [StepNeed(n.canvases, 0) for n in own_needs]
+            )
+            if result and sampled:
+                count = len(plan.canvas_rows) * self.config.limits.canvas_length
+                result.add(sampled.token_ids[:count], sampled.logits)
         return result
 
     def _sample_and_confirm(self, forward: Forward, decode_rows: int) -> Sampled:

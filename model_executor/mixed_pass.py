@@ -51,6 +51,7 @@ class MixedPass:
         chunks: Sequence[PrefillChunk],
         shape: StepShape,
         offsets: range,
+        bidirectional: bool = False,
     ) -> Sampled:
         model, runner = self.model, self.runner if shape.replay else None
         on_host = lay_out(decode_rows, offsets, chunks, shape, model.slot)
@@ -62,7 +63,9 @@ class MixedPass:
                 inputs.rows, inputs.ids, inputs.positions, Tokens.like(inputs.rows)
             )
         rows, positions = inputs.rows, tokens.positions
-        attention = model.attention.plan(rows, positions, len(decode_rows), len(offsets), chunks)
+        attention = model.attention.plan(
+            rows, positions, len(decode_rows), len(offsets), chunks, bidirectional
+        )
         if runner:
             (hidden,) = runner.replay(len(rows), attention)
         else:

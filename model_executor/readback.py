@@ -15,17 +15,20 @@ LOGPROB_ROWS = 32
 
 
 class PendingResult:
-    """Enqueues its copies at once, so the next step may overwrite `sampled` and `logits`."""
+    def __init__(self, queries: Mapping[int, LogprobQuery]) -> None:
+        self._queries = queries
+        self._sampled: list[Tensor] = []
+        self._logprobs: list[tuple[list[int], Tensor, Tensor, Tensor]] = []
+        self._copied: torch.cuda.Event | None = None
 
-    def __init__(
-        self, sampled: Tensor, logits: Tensor, queries: Mapping[int, LogprobQuery]
-    ) -> None:
-        self._sampled = _to_host(sampled)
-        self._logprobs = []
-        remaining = iter(queries.items())
-        while some := dict(islice(remaining, LOGPROB_ROWS)):
-            self._logprobs.append((some, *_enqueue_logprobs(sampled, logits, some)))
-        self._copied = None
+    def add(self, sampled: Tensor, logits: Tensor) -> None:
+        """Enqueue the copies of a forward's results, so that the next may overwrite them."""
+        first = sum(map(len, self._sampled))
+        self._sampled.append(_to_host(sampled))
+        own = (index for index in self._queries if first <= index < first + len(sampled))
+        while indices := list(islice(own, LOGPROB_ROWS)):
+            by_row = {index - first: self._queries[index] for index in indices}
+            self._logprobs.append((indices, *_enqueue_logprobs(sampled, logits, by_row)))
         if sampled.is_cuda:
             self._copied = torch.cuda.Event()
             self._copied.record()
@@ -34,16 +37,14 @@ class PendingResult:
         if self._copied is not None:
             self._copied.synchronize()
         logprobs = {}
-        for queries, *columns in self._logprobs:
-            rows = zip(queries.items(), *(column.tolist() for column in columns), strict=True)
-            for (index, query), (sampled, *requested), top, top_ids in rows:
+        for indices, *columns in self._logprobs:
+            rows = zip(indices, *(column.tolist() for column in columns), strict=True)
+            for index, (sampled, *requested), top, top_ids in rows:
+                count, ids = self._queries[index].top, self._queries[index].token_ids
                 logprobs[index] = TokenLogprobs(
-                    sampled,
-                    top_ids[: query.top],
-                    top[: query.top],
-                    requested[: len(query.token_ids)],
+                    sampled, top_ids[:count], top[:count], requested[: len(ids)]
                 )
-        return StepResult(self._sampled.tolist(), logprobs)
+        return StepResult([i for part in self._sampled for i in part.tolist()], logprobs)
 
 
 def _enqueue_logprobs(

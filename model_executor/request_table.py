@@ -47,6 +47,7 @@ class RequestTable:
             )
             write(admission.row, layout.LENGTH, array("i", settings))
             write(admission.row, layout.BANNED_IDS, admission.banned_ids)
+            write(admission.row, layout.LAST_TOKEN, admission.canvas)
             write(admission.row, layout.PAGES, admission.pages)
         for new in plan.new_pages:
             write(new.row, layout.PAGES + new.index, [new.page])

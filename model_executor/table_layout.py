@@ -1,6 +1,6 @@
 """The columns of the device's request table: int32, with floats stored by their bits."""
 
-from scheduler.config import MAX_DRAFT_STEPS
+from scheduler.config import MAX_CANVAS_LENGTH, MAX_DRAFT_STEPS
 from scheduler.requests import MAX_STOP_TOKEN_IDS
 
 LENGTH = 0  # Confirmed tokens with KV in the cache, which is also the position of the last token.
@@ -14,9 +14,10 @@ SEED_HIGH = 7
 BANNED_UNTIL = 8
 BANNED_COUNT = 9
 # The token at position LENGTH + offset is in column LAST_TOKEN + offset. Offset -1 holds a token
-# that the draft has yet to read, or NO_TOKEN. Offsets from 1 hold the draft's proposals.
+# that the draft has yet to read, or NO_TOKEN. Offsets from 1 hold the draft's proposals. A read has
+# its canvas there instead, from offset 0.
 LAST_TOKEN = 16
-BANNED_IDS = LAST_TOKEN + 1 + MAX_DRAFT_STEPS
+BANNED_IDS = LAST_TOKEN + max(1 + MAX_DRAFT_STEPS, MAX_CANVAS_LENGTH)
 PAGES = BANNED_IDS + MAX_STOP_TOKEN_IDS
 
 # In place of a token's id: it is read from its table row, and its position is an offset.

@@ -8,13 +8,14 @@ from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_deco
 from model_executor.checkpoint import CONFIG_FILES, fetch
 from model_executor.config import ExecutorConfig, ModelConfig
 from model_executor.models.registry import read_model_spec
-from model_executor.models.spec import ModelSpec
+from model_executor.models.spec import Canvas, ModelSpec
 from model_executor.splitting import check_split
 from scheduler.config import MAX_DRAFT_STEPS, SchedulerConfig
 
 RUNNING_REQUESTS_PER_GROUP = 256
 LARGEST_DEFAULT_BUCKET = 512
 DRAFT_STEPS = 3
+CANVAS_ROWS = 1024  # In one step, unless --cuda-graph-bs says how many canvases.
 
 
 def topology_of(flags: Namespace) -> Topology:
@@ -105,8 +106,15 @@ def _limits(
     if flags.max_total_tokens is not None and flags.max_total_tokens < flags.page_size:
         raise StartupError(f"--max-total-tokens is less than one page of {flags.page_size} tokens")
     running = flags.max_running_requests or RUNNING_REQUESTS_PER_GROUP * topology.dp_size
+    requests, canvas = -(-running // topology.dp_size), model.canvas or Canvas(0, 0)
+    canvases = 0
+    if model.canvas:
+        canvases = max(flags.cuda_graph_bs or [CANVAS_ROWS // canvas.length])
     return SchedulerConfig(
-        max_running_requests=-(-running // topology.dp_size),
+        max_running_requests=requests,
+        canvas_length=canvas.length,
+        mask_id=canvas.mask_id,
+        max_canvases=min(canvases, requests),
         chunk_size=context if flags.chunked_prefill_size == -1 else flags.chunked_prefill_size,
         page_size=flags.page_size,
         context_length=context,

@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from runtime.api.fields import parse_json
-from runtime.api.generate import prepare_generate
+from runtime.api.generate import answer_generate, prepare_generate
 from runtime.errors import RequestError
 from runtime.flags import flags_from_keywords
 from runtime.front_end import FrontEnd
@@ -60,7 +60,7 @@ class Engine:
             raise RequestError(f"the request cannot be written as JSON: {error}") from error
         body = parse_json(raw)
         if body.get("stream") is not True:
-            return self._loop.run(self._answer(body))
+            return self._loop.run(answer_generate(self._front_end, body))
         chunks = self._iterate(body)
         next(chunks)  # So that a refusal is raised here, and the request starts now.
         return chunks
@@ -82,12 +82,6 @@ class Engine:
     def shutdown(self) -> None:
         """End the ranks. Calls still in progress raise `RequestError`."""
         self._loop.stop()
-
-    async def _answer(self, body: dict[str, Any]) -> Any:
-        call = await prepare_generate(self._front_end, body)
-        with self._front_end.submit(call.requests) as job:
-            await job.wait()
-            return call.response(job)
 
     def _iterate(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         """Closing or dropping this drops `chunks`, which the loop then closes, aborting the job."""

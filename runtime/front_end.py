@@ -16,9 +16,10 @@ from model_executor.phases import phase
 from runtime.config import read_config
 from runtime.errors import RequestError
 from runtime.generation import Finish, Generation, Job
+from runtime.limits import RequestLimits
 from runtime.messages import Abort, Setup, Submit
 from runtime.rank_link import RankLink
-from runtime.request import GenerationRequest, RequestLimits
+from runtime.request import GenerationRequest
 from runtime.routing import Router
 from runtime.server_info import describe_server
 from runtime.text.stream import TextStream
@@ -125,10 +126,9 @@ class FrontEnd:
         self._link = RankLink(Setup(config, flags.log_level), self._on_progress, self._on_failure)
         await asyncio.gather(self._fetch_weights(self._link), self._load_tokenizer())
         ready = await self._link.ready()
-        eos_token_ids = {
-            *config.target.spec.eos_token_ids,
-            *(self.tokenizer.eos_token_ids if self.tokenizer else ()),
-        }
+        eos_token_ids = set(config.target.spec.eos_token_ids)
+        if self.tokenizer is not None and self.tokenizer.eos_token_id is not None:
+            eos_token_ids.add(self.tokenizer.eos_token_id)
         self._ready, limits = ready[0], config.limits
         page_counts = [leader.page_count for leader in ready[:: config.topology.attn_tp_size]]
         self._router = Router(page_counts, limits)
@@ -141,6 +141,7 @@ class FrontEnd:
                 i for i in eos_token_ids if 0 <= i < config.target.spec.vocab_size
             ),
             has_tokenizer=self.tokenizer is not None,
+            canvas=config.target.spec.canvas,
         )
         self._unavailable = None
         logger.info("Start-up took %.2f s", time.monotonic() - started)

@@ -39,6 +39,7 @@ def describe_server(
         "gpu_ids": list(config.gpu_ids),
         "attn_dp_size": topology.dp_size,
         "vocab_size": config.target.spec.vocab_size,
+        "canvas": config.target.spec.canvas and msgspec.structs.asdict(config.target.spec.canvas),
         "max_total_num_tokens": min(pools),
         "total_kv_tokens": sum(pools),
         "capture_plans": capture_plans,

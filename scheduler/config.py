@@ -3,6 +3,7 @@
 import msgspec
 
 MAX_DRAFT_STEPS = 15
+MAX_CANVAS_LENGTH = 128
 
 
 class SchedulerConfig(msgspec.Struct, frozen=True):
@@ -12,6 +13,10 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     context_length: int
     radix_cache: bool = True
     draft_steps: int = 0
+    # For a diffusion model: its canvas, and how many are read in one step.
+    canvas_length: int = 0
+    mask_id: int = 0
+    max_canvases: int = 0
     needs_snapshots: bool = False  # Cached pages alone are not enough to resume from.
 
     @property
@@ -36,4 +41,5 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     def max_step_tokens(self) -> int:
         requests, width = self.max_running_requests, self.rows_per_request
         mixed = (requests - 1) * width + self.prefill_budget(requests - 1)
-        return min(max(mixed, requests * width), requests * max(self.context_length, width))
+        most = min(max(mixed, requests * width), requests * max(self.context_length, width))
+        return max(most, self.max_canvases * self.canvas_length)

@@ -34,6 +34,7 @@ class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     min_new_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     logprobs: LogprobQuery | None = None
+    canvas: tuple[int, ...] = ()  # For a read, whose output is the start of this, unmasked.
 
     def choice(self, index: int) -> "RequestSpec":
         """One of several answers to this prompt, which all share its list of ids."""

@@ -9,7 +9,6 @@ bound on each length, and reserves pages for that.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -58,6 +57,12 @@ class _Request:
     ended: bool = False
 
 
+class _Samples(list[tuple[_Request, range]]):
+    def add(self, request: _Request, count: int) -> None:
+        start = self[-1][1].stop if self else 0
+        self.append((request, range(start, start + count)))
+
+
 class Scheduler:
     def __init__(self, config: SchedulerConfig, page_count: int) -> None:
         self._config = config
@@ -67,8 +72,8 @@ class Scheduler:
         self._free_rows = list(range(config.max_running_requests, PADDING_ROW, -1))
         self._waiting: OrderedDict[int, _Request] = OrderedDict()
         self._running: dict[int, _Request] = {}  # Oldest admission first.
-        # For each plan in flight: the requests that it samples for, and how many of them decode.
-        self._sampling: deque[tuple[list[_Request], int]] = deque()
+        # For each plan in flight: its requests, and where their tokens lie among the sampled ones.
+        self._sampling: deque[_Samples] = deque()
         self._preemptions = self._rounds = self._verified_tokens = 0
 
     @property
@@ -103,44 +108,37 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """The next step, which the caller must run and `complete`, or None if nothing can run."""
         plan = StepPlan()
-        sampling: list[_Request] = []
+        sampling = _Samples()
         prefilling = self._plan_decodes(plan, sampling)
         budget = self._config.prefill_budget(len(plan.decode_rows))
         while budget and (request := prefilling.pop(0) if prefilling else self._admit(plan)):
             budget -= self._plan_chunk(request, budget, plan, sampling)
         self._snapshots.end_step()
-        if not (plan.decode_rows or plan.chunks):
+        if self._config.max_canvases:
+            self._plan_reads(plan, sampling)
+        if not (sampling or plan.chunks):
             return None
-        decodes = len(plan.decode_rows)
-        for request, indices in self._sample_indices(sampling, decodes):
+        for request, indices in sampling:
             request.unconfirmed += 1
             if request.spec.logprobs is not None:
-                plan.logprobs |= dict.fromkeys(indices, request.spec.logprobs)
-        self._sampling.append((sampling, decodes))
+                wanted = indices[: request.spec.max_new_tokens]
+                plan.logprobs |= dict.fromkeys(wanted, request.spec.logprobs)
+        self._sampling.append(sampling)
         return plan
 
     def complete(self, result: StepResult) -> list[Progress]:
         """Take the tokens of the oldest plan in flight."""
         progress = []
-        for request, indices in self._sample_indices(*self._sampling.popleft()):
+        for request, indices in self._sampling.popleft():
             request.unconfirmed -= 1
+            verified = len(indices) > 1 and not request.spec.canvas
             for index in indices:
                 token_id = result.token_ids[index]
                 if request.ended or token_id == NO_TOKEN:
                     break
-                place = index - indices.start if len(indices) > 1 else None
+                place = index - indices.start if verified else None
                 progress.append(self._confirm(request, token_id, result.logprobs.get(index), place))
         return progress
-
-    def _sample_indices(
-        self, sampling: list[_Request], decodes: int
-    ) -> Iterator[tuple[_Request, range]]:
-        """Where each request's tokens lie among a step's sampled ones."""
-        start, width = 0, self._config.rows_per_request
-        for index, request in enumerate(sampling):
-            end = start + (width if index < decodes else 1)
-            yield request, range(start, end)
-            start = end
 
     def _confirm(
         self, request: _Request, token_id: int, logprobs: TokenLogprobs | None, place: int | None
@@ -159,7 +157,7 @@ class Scheduler:
         cached, preemptions = request.cached_tokens, request.preemptions
         return Progress(request.spec.id, token_id, logprobs, finish, cached, preemptions, place)
 
-    def _plan_decodes(self, plan: StepPlan, sampling: list[_Request]) -> list[_Request]:
+    def _plan_decodes(self, plan: StepPlan, sampling: _Samples) -> list[_Request]:
         """Give each decoding request a step. Returns the requests that are still prefilling."""
         prefilling = []
         page_size, width = self._config.page_size, self._config.rows_per_request
@@ -170,7 +168,7 @@ class Scheduler:
                 prefilling.append(request)
                 continue
             known = len(request.token_ids)
-            if known + request.unconfirmed >= request.max_length:
+            if request.spec.canvas or known + request.unconfirmed >= request.max_length:
                 continue
             # A request's very last token is never read, so it needs no slot.
             slots = min(known + (request.unconfirmed + 1) * width, request.max_length) - 1
@@ -182,8 +180,16 @@ class Scheduler:
                     NewPage(request.row, len(request.pages) - 1, request.pages[-1])
                 )
             plan.decode_rows.append(request.row)
-            sampling.append(request)
+            sampling.add(request, width)
         return prefilling
+
+    def _plan_reads(self, plan: StepPlan, sampling: _Samples) -> None:
+        """Read the oldest canvases whose prompts are in the cache by the end of this step."""
+        for request in self._running.values():
+            is_due = request.prefilled == request.prefill_end and not request.unconfirmed
+            if request.spec.canvas and is_due and len(plan.canvas_rows) < self._config.max_canvases:
+                plan.canvas_rows.append(request.row)
+                sampling.add(request, len(request.spec.canvas))
 
     def _make_room_for(self, request: _Request, plan: StepPlan) -> bool:
         """Preempt the newest requests until a page is available. False if `request` had to go."""
@@ -206,7 +212,9 @@ class Scheduler:
         if request is None or request.unconfirmed or not self._free_rows:
             return None
         path, snapshot = self._resumable_path(request)
-        missing = self._config.pages_for(len(request.token_ids)) - len(path)
+        missing = self._config.pages_for(len(request.token_ids) + len(request.spec.canvas)) - len(
+            path
+        )
         # A spare page for each running request keeps a newcomer from being preempted at once.
         spare = self._cache.available_pages - self._cache.count_evictable(path) - missing
         if spare < len(self._running):
@@ -220,21 +228,30 @@ class Scheduler:
         if not request.preemptions:
             request.token_ids = list(request.token_ids)  # Until now, other choices shared it.
             request.cached_tokens = request.prefilled
-        spec = request.spec
-        self._running[spec.id] = self._waiting.pop(spec.id)
-        plan.admissions.append(
-            Admission(
-                request.row,
-                list(request.pages),
-                len(request.token_ids),
-                request.max_length,
-                spec.sampling,
-                banned_ids=spec.stop_token_ids if spec.min_new_tokens else (),
-                banned_until=len(spec.prompt_ids) + spec.min_new_tokens,
-                snapshot=snapshot,
-            )
-        )
+        self._running[request.spec.id] = self._waiting.pop(request.spec.id)
+        plan.admissions.append(self._admission(request, snapshot))
         return request
+
+    def _admission(self, request: _Request, snapshot: int) -> Admission:
+        spec, length = request.spec, len(request.token_ids)
+        max_length = request.max_length
+        banned_ids = spec.stop_token_ids if spec.min_new_tokens else ()
+        banned_until = len(spec.prompt_ids) + spec.min_new_tokens
+        if spec.canvas:
+            # The canvas starts where a last token would be, and none of it may draw the mask.
+            length, max_length = length + 1, length + len(spec.canvas) + 1
+            banned_ids, banned_until = (self._config.mask_id,), max_length
+        return Admission(
+            request.row,
+            list(request.pages),
+            length,
+            max_length,
+            spec.sampling,
+            banned_ids,
+            banned_until,
+            snapshot,
+            spec.canvas,
+        )
 
     def _resumable_path(self, request: _Request) -> tuple[list[int], int]:
         """The cached pages that a request can start from, and the snapshot that goes with them."""
@@ -247,18 +264,18 @@ class Scheduler:
         return path[:pages], snapshot
 
     def _plan_chunk(
-        self, request: _Request, budget: int, plan: StepPlan, sampling: list[_Request]
+        self, request: _Request, budget: int, plan: StepPlan, sampling: _Samples
     ) -> int:
         start = request.prefilled
         end = request.prefilled = min(start + budget, request.prefill_end)
-        samples = end == request.prefill_end
+        samples = end == request.prefill_end and not request.spec.canvas
         chunk = PrefillChunk(request.row, start, request.token_ids[start:end], samples)
         for pages in set(request.snapshot_pages):
             if start < (length := pages * self._config.page_size) <= end:
                 chunk.snapshots[length] = self._snapshots.reserve(request.token_ids, pages)
         plan.chunks.append(chunk)
         if samples:
-            sampling.append(request)
+            sampling.add(request, 1)
         # Each layer stores the whole step's KV before it attends, so a request that is admitted
         # later in this very step can already share these pages.
         request.shared_pages = self._cache.publish(
@@ -273,7 +290,7 @@ class Scheduler:
 
     def _release(self, request: _Request) -> None:
         confirmed = request.prefilled
-        if confirmed == request.prefill_end:
+        if confirmed == request.prefill_end and not request.spec.canvas:  # Its KV saw the future.
             # No model has read the last token, and a draft may not have read the one before.
             confirmed = max(
                 confirmed, len(request.token_ids) - (2 if self._config.draft_steps else 1)

@@ -27,6 +27,7 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
     banned_ids: tuple[int, ...]
     banned_until: int  # The first position at which a banned id may be emitted.
     snapshot: int = NO_SNAPSHOT  # The convolution state that it resumes from.
+    canvas: tuple[int, ...] = ()
 
 
 class NewPage(msgspec.Struct, frozen=True, array_like=True):
@@ -48,17 +49,22 @@ class PrefillChunk(msgspec.Struct, frozen=True, array_like=True):
 
 
 class StepPlan(msgspec.Struct, array_like=True):
-    """A token is sampled for each row of each decoding request, then for each ending chunk."""
+    """Tokens are sampled for the decoding requests' rows, the ending chunks, then the canvases."""
 
     admissions: list[Admission] = []
     new_pages: list[NewPage] = []
     decode_rows: list[int] = []
     chunks: list[PrefillChunk] = []
+    canvas_rows: list[int] = []
     logprobs: dict[int, LogprobQuery] = {}  # by index among the sampled tokens
 
     @property
     def need(self) -> StepNeed:
-        return StepNeed(len(self.decode_rows), sum(len(chunk.token_ids) for chunk in self.chunks))
+        return StepNeed(
+            len(self.decode_rows),
+            sum(len(chunk.token_ids) for chunk in self.chunks),
+            len(self.canvas_rows),
+        )
 
 
 class StepResult(NamedTuple):

@@ -66,14 +66,15 @@ class AttentionPlanner:
         decodes: int,
         width: int,
         chunks: Sequence[PrefillChunk],
+        bidirectional: bool = False,
     ) -> StepAttention:
-        """For `decodes` requests of `width` tokens each, followed by `chunks`.
+        """For `decodes` requests of `width` tokens each, followed by `chunks`, or for canvases.
 
         With no chunks this reads nothing from the host, so it can be captured.
         """
 
         def paged(starts: Tensor, width: int, layout: HeadLayout) -> Attend:
-            tiles = QueryTiles(starts, width, rows, positions, self._table.pages)
+            tiles = QueryTiles(starts, width, rows, positions, self._table.pages, bidirectional)
             return self._kernels.plan_paged_attention(tiles, layout)
 
         decode_tokens = decodes * width

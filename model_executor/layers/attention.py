@@ -55,6 +55,8 @@ class Attention:
         context.kernels.rope_and_store(
             qkv, batch.tokens, cos_sin, cache, self._qk_norm, context.model.norm_eps
         )
+        if context.query_gains is not None:
+            query.mul_(context.query_gains.index_select(0, batch.tokens.positions))
         bias = self._bias(x, query, batch.tokens.positions) if self._bias else None
         attended = query.new_empty(query.shape)
         batch.breaks.eager(partial(self._attend, cache), query, bias, attended)

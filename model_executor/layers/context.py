@@ -18,5 +18,6 @@ class LayerContext:
     weights: Weights
     kernels: Kernels
     cos_sin: Tensor  # [context length, rotary dim]: each position's cosines, then its sines.
+    query_gains: Tensor | None  # [context length, 1, 1], unless all would be 1.
     conv_states: ConvStates
     page_size: int

@@ -53,11 +53,12 @@ class Decoder:
         kernels: Kernels,
     ) -> None:
         cos_sin = rotary_table(spec.rope, limits.context_length, weights.device)
+        gains = _query_gains(spec.rope, limits.context_length, weights.device)
         states = ConvStates(
             conv_state_shape(spec, placement, limits), weights.dtype, weights.device
         )
         self.context = context = LayerContext(
-            spec, placement, weights, kernels, cos_sin, states, limits.page_size
+            spec, placement, weights, kernels, cos_sin, gains, states, limits.page_size
         )
         self._embedding_norm = _norm("model.embed_norm", context) if spec.embedding_norm else None
         self.vocabulary = Vocabulary(context)
@@ -89,6 +90,13 @@ def rotary_table(rope: RopeSpec, context_length: int, device: torch.device) -> T
     positions = torch.arange(context_length, dtype=torch.float32, device=device)
     angles = torch.outer(positions, torch.tensor(rope.frequencies, device=device))
     return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.gain
+
+
+def _query_gains(rope: RopeSpec, context_length: int, device: torch.device) -> Tensor | None:
+    if not rope.query_growth or context_length <= rope.query_period:
+        return None
+    periods = torch.arange(context_length, device=device) // rope.query_period
+    return (1 + rope.query_growth * periods.log1p())[:, None, None]
 
 
 def _unchanged(x: Tensor, batch: Batch) -> Tensor:

@@ -7,7 +7,15 @@ from typing import Any, Protocol
 import msgspec
 
 from distributed.errors import StartupError
-from model_executor.models import deepseek, granite_moe, inkling, llama, mixtral, qwen
+from model_executor.models import (
+    deepseek,
+    granite_moe,
+    inkling,
+    llama,
+    mixtral,
+    nemotron_diffusion,
+    qwen,
+)
 from model_executor.models.base import as_token_ids
 from model_executor.models.spec import ModelSpec
 
@@ -27,6 +35,7 @@ ARCHITECTURES: dict[str, type[Family]] = {
     "LlamaForCausalLM": llama.LlamaConfig,
     "MistralForCausalLM": llama.MistralConfig,
     "MixtralForCausalLM": mixtral.MixtralConfig,
+    "NemotronLabsDiffusionModel": nemotron_diffusion.NemotronDiffusionConfig,
     "Qwen2ForCausalLM": qwen.Qwen2Config,
     "Qwen3ForCausalLM": qwen.Qwen3Config,
     "Qwen3MoeForCausalLM": qwen.Qwen3MoeConfig,

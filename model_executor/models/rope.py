@@ -26,6 +26,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    llama_4_scaling_beta: float | None = None
 
     @property
     def kind(self) -> str:
@@ -38,6 +39,9 @@ class RopeParameters(msgspec.Struct, frozen=True):
 class RopeSpec(msgspec.Struct, frozen=True):
     frequencies: tuple[float, ...]  # Radians a position, for each pair of channels.
     gain: float = 1.0  # Multiplies cosine and sine.
+    # Rotated queries are multiplied by 1 + query_growth * ln(1 + position // query_period).
+    query_growth: float = 0.0
+    query_period: int = 1
 
 
 def rope_spec(rope: RopeParameters, theta: float, dim: int, trained_context: float) -> RopeSpec:

@@ -126,6 +126,13 @@ class LayerSpec(msgspec.Struct, frozen=True):
     mlp: MlpSpec | ExpertsSpec
 
 
+class Canvas(msgspec.Struct, frozen=True):
+    """The run of tokens that a masked-diffusion model attends over in both directions."""
+
+    length: int
+    mask_id: int
+
+
 class FusedRows(msgspec.Struct, frozen=True):
     """A tensor whose rows are a `gate_proj.weight` and an `up_proj.weight`: halves, or in turn."""
 
@@ -158,6 +165,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vocab_padding: int = 0  # Rows that the checkpoint's embedding and head have past `vocab_size`.
     # If not 0, each layer convolves its keys, its values and both its outputs with this many taps.
     conv_taps: int = 0
+    canvas: Canvas | None = None
     naming: Naming = Naming()
 
     @property

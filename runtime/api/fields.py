@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
-from runtime.request import FieldNames, GenerationRequest
+from runtime.request import FieldNames, GenerationRequest, SeededRead
 from runtime.text.tokenizer import Tokenizer
 from scheduler.requests import LogprobQuery
 
@@ -34,8 +34,7 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
         frequency_penalty functions guided_choice guided_grammar guided_json guided_regex image_data
         include_stop_str_in_output input_embeds json_schema logit_bias lora_path presence_penalty
         priority regex return_hidden_states return_routed_experts session_params stop_regex
-        structural_tag structured_outputs suffix tools use_beam_search video_data
-        vllm_xargs""".split(),  # noqa: SIM905
+        structural_tag structured_outputs suffix tools use_beam_search video_data""".split(),  # noqa: SIM905
         EMPTY,
     ),
     "add_generation_prompt": (True,),
@@ -74,6 +73,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
         min_tokens: int | None,
         seed: int | None,
         logprobs: LogprobQuery | None,
+        read: SeededRead | None,
         group: int | None = None,
     ) -> GenerationRequest:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -85,7 +85,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
             max_tokens=max_tokens,
             default_max_tokens=default_max_tokens,
             min_tokens=min_tokens or 0,
-            temperature=1.0 if self.temperature is None else self.temperature,
+            temperature=self.temperature,
             top_k=self.top_k or 0,
             top_p=1.0 if self.top_p is None else self.top_p,
             min_p=self.min_p or 0.0,
@@ -96,6 +96,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
             keep_stop=bool(self.no_stop_trim),
             skip_special_tokens=self.skip_special_tokens is not False,
             logprobs=logprobs,
+            read=read,
             group=group,
         )
 

@@ -18,6 +18,7 @@ from runtime.api.fields import (
     parse_fields,
     tokenize,
 )
+from runtime.api.reads import parse_read
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation, Job
@@ -34,6 +35,9 @@ NAMES = FieldNames(
     stop=PARAMS + "stop",
     stop_token_ids=PARAMS + "stop_token_ids",
     logprob_token_ids="token_ids_logprob",
+    seed=PARAMS + "sampling_seed",
+    read=PARAMS + "extra_args",
+    sampling=PARAMS,
 )
 
 
@@ -60,6 +64,7 @@ class _SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     max_new_tokens: Count | None = None
     min_new_tokens: Natural | None = None
     sampling_seed: int | None = None
+    extra_args: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -141,11 +146,20 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
             min_tokens=sampling.min_new_tokens,
             seed=sampling.sampling_seed,
             logprobs=_logprob_query(own, len(ids)),
+            read=parse_read(sampling.extra_args, names.read),
             group=own.routed_dp_rank,
         )
         requests.append(request)
     texts = front_end.tokenizer if body.return_text_in_logprobs else None
     return GenerateCall(requests, bool(body.stream), is_batch or requests[0].choices > 1, texts)
+
+
+async def answer_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Any:
+    """The whole answer to a `/generate` body, for callers inside this process."""
+    call = await prepare_generate(front_end, fields)
+    with front_end.submit(call.requests) as job:
+        await job.wait()
+        return call.response(job)
 
 
 def _per_prompt(fields: Mapping[str, Any], count: int, is_batch: bool) -> list[_PerPrompt]:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,13 @@ from aiohttp.typedefs import Handler
 from runtime.api.call import Call
 from runtime.api.chat import prepare_chat
 from runtime.api.completions import prepare_completion
-from runtime.api.fields import MAX_BODY_BYTES, parse_fields, parse_json
-from runtime.api.generate import prepare_generate
+from runtime.api.fields import MAX_BODY_BYTES, parse_fields, parse_json, require_tokenizer
+from runtime.api.generate import answer_generate, prepare_generate
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 from runtime.generation import Job
+from runtime.systemone.gateway import decide
+from runtime.systemone.schema import SchemaError
 
 logger = logging.getLogger(__name__)
 Prepare = Callable[[FrontEnd, Mapping[str, Any]], Awaitable[Call]]
@@ -37,6 +40,7 @@ def build_app(front_end: FrontEnd) -> web.Application:
             web.post("/v1/chat/completions", partial(routes.generate, prepare_chat)),
             web.post("/v1/completions", partial(routes.generate, prepare_completion)),
             web.post("/generate", partial(routes.generate, prepare_generate)),
+            web.post("/v1/systemone", routes.system_one),
             web.get("/v1/models", routes.models),
             web.get("/health", routes.health),
             web.get("/server_info", routes.server_info),
@@ -64,6 +68,22 @@ class _Routes:
             await job.wait()
             return _json(call.response(job))
 
+    async def system_one(self, request: web.Request) -> web.Response:
+        front_end = self._front_end
+        tokenizer, canvas = (
+            require_tokenizer(front_end, "state"),
+            front_end.config.target.spec.canvas,
+        )
+        try:
+            if request.content_type.startswith("multipart/"):
+                raise SchemaError(("assets",), "images are not supported")
+            body = await decide(
+                await request.read(), partial(answer_generate, front_end), tokenizer, canvas
+            )
+        except SchemaError as error:
+            return _json(error.body, status=422)
+        return _json({"model": front_end.model_name, **body})
+
     async def models(self, _: web.Request) -> web.Response:
         self._front_end.require_ready()
         model = {
@@ -73,7 +93,10 @@ class _Routes:
             "owned_by": "lockstep",
             "max_model_len": self._front_end.config.limits.context_length,
         }
-        return _json({"object": "list", "data": [model]})
+        # System One's client reads `models`, and OpenAI's reads `data`.
+        started = date.fromtimestamp(self._created).isoformat()
+        listed = {"name": model["id"], "description": "Served by Lockstep", "release_date": started}
+        return _json({"object": "list", "data": [model], "models": [listed]})
 
     async def health(self, _: web.Request) -> web.Response:
         self._front_end.require_ready()

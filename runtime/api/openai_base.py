@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from runtime.api.fields import Count, LogprobIds, Natural, SamplingFields
+from runtime.api.reads import parse_read
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation, Job
 from runtime.request import FieldNames
@@ -30,6 +31,8 @@ class OpenAIBody(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     logprob_token_ids: LogprobIds | None = None
     rid: str | None = None
+    return_tokens_as_token_ids: bool | None = None
+    vllm_xargs: dict[str, Any] | None = None
 
 
 class ScoredToken(NamedTuple):
@@ -67,6 +70,7 @@ class OpenAICall:
     ) -> None:
         self.stream = bool(body.stream)
         self._tokenizer = front_end.tokenizer
+        self._name_by_id = bool(body.return_tokens_as_token_ids) or self._tokenizer is None
         self._options = body.stream_options or StreamOptions()
         self._choices_per_prompt = body.n or 1
         rid = body.rid or f"{self.id_prefix}-{uuid.uuid4().hex}"
@@ -74,6 +78,7 @@ class OpenAICall:
         logprobs = None
         if top_logprobs is not None or body.logprob_token_ids:
             logprobs = LogprobQuery(top_logprobs or 0, tuple(body.logprob_token_ids or ()))
+        read = parse_read(body.vllm_xargs, "vllm_xargs")
         limit_name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         self.requests = [
             body.request(
@@ -85,6 +90,7 @@ class OpenAICall:
                 min_tokens=body.min_tokens,
                 seed=body.seed,
                 logprobs=logprobs,
+                read=read,
             )
             for prompt_ids in prompts
         ]
@@ -115,12 +121,12 @@ class OpenAICall:
         raise NotImplementedError
 
     def token_bytes(self, token_id: int) -> bytes:
-        if self._tokenizer is None:
-            return f"token_id:{token_id}".encode()
-        return self._tokenizer.token_bytes(token_id)
+        return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token_id)
 
     def token_text(self, token_id: int) -> str:
         """A part of a character is spelled out, as OpenAI does, so that no two look alike."""
+        if self._name_by_id:
+            return f"token_id:{token_id}"
         raw = self.token_bytes(token_id)
         try:
             return raw.decode()

@@ -2,14 +2,16 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed.errors import StartupError
 from runtime.errors import RequestError
 
+Result = TypeVar("Result")
+_PLACEHOLDER = "LOCKSTEP_MESSAGE"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -37,9 +39,15 @@ class Tokenizer:
                 f"cannot load the tokenizer in {folder}: {cause}; {advice}"
             ) from error
         inner = self._inner
-        self.eos_token_ids = {inner.eos_token_id} - {None}
+        self.eos_token_id: int | None = inner.eos_token_id
+        self.pad_token_id: int = (
+            inner.eos_token_id if inner.pad_token_id is None else inner.pad_token_id
+        )
         added = inner.added_tokens_decoder
         self.special_ids = {*inner.all_special_ids, *(i for i in added if added[i].special)}
+        # Added tokens that are more than a character or a run of spaces steer the model.
+        self._controls = {i: added[i].content for i in added if len(added[i].content.strip()) > 1}
+        self._context_length = context_length
         self._most_characters = context_length * max(map(len, inner.get_vocab()))
         # Decoders trim the start of a text, so each token is decoded after this one.
         self._anchor = inner.encode("a", add_special_tokens=False)
@@ -47,13 +55,44 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
 
+    async def off_loop(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Run something that encodes, on the one thread that may."""
+        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)
+
     async def encode(self, texts: Sequence[str], field: str) -> list[list[int]]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._worker, self._encode, texts, field, True)
+        return await self.off_loop(self._encode, texts, field, True)
 
     async def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._worker, self._encode_chat, messages)
+        return await self.off_loop(lambda: self.encode_plain(self._render(messages), "messages"))
+
+    def encode_plain(self, text: str, field: str = "text") -> list[int]:
+        return self._encode([text], field, add_special_tokens=False)[0]
+
+    def chat_frame(self) -> tuple[str, str]:
+        """The text before and after a lone user message, up to the reply, with thinking off."""
+        message = {"role": "user", "content": _PLACEHOLDER}
+        before, _, after = self._render([message], enable_thinking=False).partition(_PLACEHOLDER)
+        return before, after
+
+    def encode_quoted(self, text: str, field: str) -> list[int]:
+        """A lone user message, in which whatever looks like a control token is spelled out."""
+        before, after = self.chat_frame()
+        ids = self.encode_plain(before + text + after, field)
+        opening, closing = (
+            sum(i in self._controls for i in self.encode_plain(t)) for t in (before, after)
+        )
+        controls = [index for index, token_id in enumerate(ids) if token_id in self._controls]
+        quoted = set(controls[opening : len(controls) - closing])
+        spelled = {ids[index]: self._controls[ids[index]] for index in quoted}
+        letters = {
+            i: [j for c in name for j in self.encode_plain(c)] for i, name in spelled.items()
+        }
+        ids = [j for index, i in enumerate(ids) for j in (letters[i] if index in quoted else [i])]
+        if len(ids) >= self._context_length:
+            raise RequestError(
+                f"{len(ids)} tokens do not fit the context length, {self._context_length}", field
+            )
+        return ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text. It may be only a part of a character."""
@@ -69,16 +108,14 @@ class Tokenizer:
         encoded = self._inner(list(texts), add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def _render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         if self._inner.chat_template is None:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
         try:
-            text = self._inner.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
+            render = self._inner.apply_chat_template
+            return str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"the chat template refused them: {error}", "messages") from error
-        return self._encode([text], "messages", add_special_tokens=False)[0]
 
     def _decode(self, token_ids: list[int]) -> str:
         ids = self._anchor + token_ids

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, with lengths that only the device knows."""
+"""Attention over the paged cache, with lengths that only the device knows."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +19,7 @@ class QueryTiles(NamedTuple):
     token_rows: Tensor
     positions: Tensor
     page_table: Tensor
+    bidirectional: bool = False  # A token also sees the later ones of its tile.
 
 
 class HeadLayout(NamedTuple):
@@ -52,7 +53,10 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
                 bias, extent = query.bias[start:end].transpose(0, 1).float(), query.bias.shape[-1]
                 by_key = bias.gather(2, distance.clamp(0, extent - 1).expand(len(bias), -1, -1))
                 scores += by_key.masked_fill(distance >= extent, 0).view_as(scores)
-            scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
+            hidden = ((distance < 0) & (not tiles.bidirectional)) | (
+                distance >= (heads.window or length)
+            )
+            scores.masked_fill_(hidden, -torch.inf)
             out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1), values).flatten(
                 1, 2
             )

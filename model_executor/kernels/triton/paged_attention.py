@@ -20,7 +20,7 @@ from model_executor.kernels.triton.softmax import (
 from model_executor.kernels.triton.split_plan import ITEM_FIELDS, plan_splits
 from model_executor.kv_cache import LayerCache
 
-# Wider tiles are prefill, which has enough programs without cutting its keys.
+# Wider causal tiles are prefill, which has enough programs without cutting its keys.
 WIDEST_SPLIT_TILE = 16
 MERGE_DIMS = 128
 
@@ -50,7 +50,7 @@ def _attend(
     QUERY_STRIDE: tl.constexpr, TAIL_STRIDE: tl.constexpr, TAIL_HEAD_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, EXTENT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    CAUSAL: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
 ):  # fmt: skip
     kv_head, row_block = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
@@ -98,7 +98,8 @@ def _attend(
             scores += tl.load(biases, near, 0.0).to(tl.float32) * LOG2_E
         visible = cached[None, :]
         if WIDTH > 1:  # A lone token sees exactly its item's keys.
-            visible = visible & (distance >= 0)
+            if CAUSAL:
+                visible = visible & (distance >= 0)
             if WINDOW is not None:
                 visible = visible & (distance < WINDOW)
         scores = tl.where(visible, scores, float("-inf"))
@@ -149,7 +150,8 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     group = heads.query_heads // kv_heads
     launch = choose_launch(heads, tiles.width * group)
     item_programs = kv_heads * ceil_div(tiles.width * group, launch.rows)
-    spare_items = launch.programs // item_programs if tiles.width <= WIDEST_SPLIT_TILE else 0
+    is_prefill = tiles.width > WIDEST_SPLIT_TILE and not tiles.bidirectional
+    spare_items = 0 if is_prefill else launch.programs // item_programs
     plan = plan_splits(tiles, heads.window, spare_items)
     tile_rows = tiles.width * heads.query_heads
 
@@ -166,7 +168,8 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
             *plan, tiles.page_table, tile_count, tiles.page_table.stride(0),
             heads.scale * LOG2_E.value, query.main.stride(0), *tail_strides,
             kv_heads, group, dim, tail, cache.keys.shape[2], heads.window, tiles.width, extent,
-            launch.rows, launch.keys, block_for(dim, at_least=16), block_for(tail, at_least=16),
+            not tiles.bidirectional, launch.rows, launch.keys,
+            block_for(dim, at_least=16), block_for(tail, at_least=16),
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
         if spare_items:

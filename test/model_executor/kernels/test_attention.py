@@ -99,6 +99,18 @@ def test_biased_attention_matches_the_reference(bench, requests, tile, window):
     bench.assert_close(actual, expected)
 
 
+def test_bidirectional_attention_matches_the_reference(bench):
+    layout = HeadLayout(8, CacheShape(2, 64, 64), bench.dtype, 0.125, None)
+    step = Step(bench, layout, [(1, 32), (250, 32)], 32)
+    query, tiles = Query(bench.random(64, 8, 64)), step.tiles._replace(bidirectional=True)
+    actual, expected, causal = bench.unwritten(3, 64, 8, 64)
+    bench.triton.plan_paged_attention(tiles, layout)(query, step.cache, actual)
+    bench.reference.plan_paged_attention(tiles, layout)(query, step.cache, expected)
+    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, causal)
+    assert torch.equal(expected[31], causal[31]) and not torch.equal(expected[30], causal[30])
+    bench.assert_close(actual, expected)
+
+
 def test_one_long_request_among_many_short_ones_is_cut_up(bench32):
     from model_executor.kernels.triton.split_plan import plan_splits
 
