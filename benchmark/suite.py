@@ -35,4 +35,5 @@ def vllm_kv_tokens() -> dict[str, int]:
 
 def model_path(name: str) -> str:
     """A shipped shape's folder. Any other name is a folder or hub name already."""
-    return str(DATA / "models" / name) if name in baselines() else name
+    shapes = {folder.name: str(folder) for folder in (DATA / "models").iterdir()}
+    return shapes.get(name, name)

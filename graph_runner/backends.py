@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,10 +40,13 @@ class CudaGraphBackend:
         gc.disable()  # A collection could free CUDA objects, which is illegal under capture.
         try:
             recording.begin_segment()
-            try:
-                owned = step(recording)
-            finally:
+            owned = step(recording)
+            recording.segments[-1].capture_end()
+        except BaseException:
+            # Leave capture, so that the cause can be reported. It may have ended already.
+            with suppress(RuntimeError):
                 recording.segments[-1].capture_end()
+            raise
         finally:
             gc.enable()
         named_tuple: Callable[..., Outputs] = type(owned)

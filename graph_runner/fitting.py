@@ -1,6 +1,7 @@
 """Buckets fitted to counted traffic."""
 
 from collections.abc import Mapping, Sequence
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -53,4 +54,6 @@ def fit_buckets(runners: Sequence[Traffic], most: int) -> list[int]:
     for count in range(int(cost[:, -1].argmin()), 0, -1):
         buckets.append(int(candidates[last]))
         last = previous[count, last]
-    return buckets[::-1]
+    # Every runner would round them this far anyway.
+    step = gcd(*(runner.bucket_step for runner in runners))
+    return [round_up(bucket, step) for bucket in reversed(buckets)]

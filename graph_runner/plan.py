@@ -36,18 +36,27 @@ class CapturePlan(msgspec.Struct, frozen=True):
 
 
 class RunnerCounters(msgspec.Struct):
-    """Rounds in which a group had real rows."""
+    """All but the last count only the rounds in which this group had real rows."""
 
     replays: dict[int, int] = {}  # by bucket
     batch_sizes: dict[int, int] = {}  # by real size
     eager_steps: int = 0
+    busiest_sizes: dict[int, int] = {}  # by the size that the bucket had to hold, in any group
 
-    def count(self, batch_size: int, bucket: int | None) -> None:
+    def count(self, batch_size: int, busiest_size: int, bucket: int | None) -> None:
+        self.busiest_sizes[busiest_size] = self.busiest_sizes.get(busiest_size, 0) + 1
+        if not batch_size:
+            return
         self.batch_sizes[batch_size] = self.batch_sizes.get(batch_size, 0) + 1
         if bucket is None:
             self.eager_steps += 1
         else:
             self.replays[bucket] = self.replays.get(bucket, 0) + 1
+
+
+def counts_tokens(runner: str) -> bool:
+    """Whether a runner's graphs are breakable ones, whose buckets count tokens."""
+    return runner.endswith("prefill")
 
 
 DEFAULT_PREFILL_BUCKETS = (

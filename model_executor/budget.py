@@ -27,6 +27,9 @@ class RankBudget(msgspec.Struct, frozen=True):
     weight_bytes: int
     logits_bytes: int
     workspace_bytes: int
+    conv_state_bytes: int
+    overhead_bytes: int  # Estimated: activations, graphs and the CUDA context.
+    shortfall_bytes: int  # Above 0 if the server would refuse to start.
     kv_bytes_per_token: int
     kv_tokens: int  # What this rank could hold. Its group's pool is its members' least.
 
@@ -65,7 +68,7 @@ def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
 
 def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankBudget:
     topology, limits, size = config.topology, config.limits, item_size(config)
-    weights = workspaces = activations = tables = 0
+    weights = workspaces = activations = rotary = states = 0
     for model in config.models:
         spec, placement = model.spec, model.placement(topology, rank)
         rows = config.eager_workspace_rows(model)
@@ -74,8 +77,8 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
         activations = max(
             activations, activation_values(spec, placement, limits.max_step_tokens, rows)
         )
-        tables += math.prod(conv_state_shape(spec, placement, limits)) * size
-        tables += limits.context_length * len(spec.rope.frequencies) * 8
+        states += math.prod(conv_state_shape(spec, placement, limits)) * size
+        rotary += limits.context_length * len(spec.rope.frequencies) * 8
     for name, plan in config.capture_plans().items():
         workspaces += plan.workspace_rows * config.model_of(name).spec.hidden_size * size
     vocab_size, sampled = (
@@ -89,15 +92,16 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
     eager_logits = sampled * vocab_size * 4 if sampled > config.logits_rows() else 0
     communicators = (topology.tp_size > 1) + (1 < topology.attn_tp_size < topology.tp_size)
 
+    overhead = rotary + activations * size + eager_logits + bytes_needed_later(config, rank)
+    overhead += CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES
+    used = weights + states + logits + workspaces + overhead
     share = card_bytes // config.gpu_ids.count(config.gpu_ids[rank])
     if config.mem_fraction_static is None:
-        used = weights + logits + workspaces + tables + activations * size + eager_logits
-        used += (
-            CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + bytes_needed_later(config, rank)
-        )
         pool = int(share * PEAK_FRACTION) - used
+        shortfall = max(-pool, 0)
     else:
-        pool = int(share * config.mem_fraction_static) - weights
+        pool = int(share * config.mem_fraction_static) - weights - states
+        shortfall = max(-pool, used + pool - share, 0)
     placement = topology.placement(rank)
     return RankBudget(
         rank=rank,
@@ -108,6 +112,9 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
         weight_bytes=weights,
         logits_bytes=logits,
         workspace_bytes=workspaces,
+        conv_state_bytes=states,
+        overhead_bytes=overhead,
+        shortfall_bytes=shortfall,
         kv_bytes_per_token=kv_bytes_per_token(config, rank),
-        kv_tokens=pages_in(config, rank, pool) * limits.page_size,
+        kv_tokens=0 if shortfall else pages_in(config, rank, pool) * limits.page_size,
     )

@@ -30,7 +30,7 @@ def fetch(model_path: str, patterns: list[str]) -> Path:
     """The folder of `model_path`, after downloading any of `patterns` that a hub model lacks."""
     if (folder := Path(model_path).expanduser()).is_dir():
         return folder.absolute()
-    if model_path.startswith(("/", ".", "~")):
+    if folder.exists() or model_path.startswith(("/", ".", "~")):
         raise StartupError(f"{model_path!r} is not a folder")
     from huggingface_hub import snapshot_download  # Slow to import, and not needed for a folder.
 

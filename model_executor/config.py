@@ -76,45 +76,36 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
 
     def capture_plans(self) -> dict[str, CapturePlan]:
         """By runner. Allocation, capture, logs, `/server_info` and the planner all read these."""
-        limits, graphs = self.limits, self.graphs
-        width, requests = limits.rows_per_request, limits.max_running_requests
-        if self.draft is None:
-            uniform, mixed = [("decode", self.target, 1)], [("prefill", self.target, width)]
-        else:
-            uniform = [("verify", self.target, width)]
-            if limits.draft_steps > 1:  # The first step is `draft_extend`'s.
-                uniform.append(("draft", self.draft, 1))
-            uniform.append(("draft_extend", self.draft, DRAFT_EXTEND_ROWS))
-            mixed = [
-                ("prefill", self.target, width),
-                ("draft_prefill", self.draft, DRAFT_EXTEND_ROWS),
-            ]
+        if self.graphs.backend == "off":
+            return {}
+        limits, plans = self.limits, dict[str, CapturePlan]()
+        requests, width = limits.max_running_requests, limits.rows_per_request
 
-        def plan(
-            name: str, model: ModelConfig, buckets: tuple[int, ...], rows: int, cap: int
-        ) -> CapturePlan:
-            return make_plan(name, buckets, self.topology, model.gathers(self.topology), rows, cap)
-
-        plans = {}
-        for name, model, rows in (
-            uniform if graphs.backend != "off" and graphs.decode_buckets else ()
-        ):
-            plans[name] = plan(name, model, graphs.decode_buckets, rows, requests)
-        if limits.canvas_length and graphs.backend != "off" and graphs.decode_buckets:
-            plans["canvas"] = plan(
-                "canvas",
-                self.target,
-                graphs.decode_buckets,
-                limits.canvas_length,
-                limits.max_canvases,
+        def add(runner: str, buckets: tuple[int, ...], rows_per_request: int, cap: int) -> None:
+            gathers = self.model_of(runner).gathers(self.topology)
+            plans[runner] = make_plan(
+                runner, buckets, self.topology, gathers, rows_per_request, cap
             )
-        tokens = min(limits.chunk_size, requests * limits.context_length)
-        for name, model, rows in (
-            mixed if graphs.backend != "off" and graphs.prefill_buckets else ()
-        ):
-            whole = plan(name, model, graphs.prefill_buckets, 1, tokens)
-            # Logits are kept only for the rows that are sampled.
-            plans[name] = replace(whole, logits_rows=min(whole.logits_rows, requests * rows))
+
+        if buckets := self.graphs.decode_buckets:
+            add("verify" if self.draft else "decode", buckets, width, requests)
+            if limits.draft_steps > 1:  # The first step is `draft_extend`'s.
+                add("draft", buckets, 1, requests)
+            if self.draft:
+                add("draft_extend", buckets, DRAFT_EXTEND_ROWS, requests)
+            if limits.canvas_length:
+                add("canvas", buckets, limits.canvas_length, limits.max_canvases)
+        if buckets := self.graphs.prefill_buckets:
+            most_sampled = {
+                "prefill": max(requests * width, limits.max_canvases * limits.canvas_length)
+            }
+            if self.draft:
+                most_sampled["draft_prefill"] = requests * DRAFT_EXTEND_ROWS
+            for runner, sampled in most_sampled.items():
+                add(runner, buckets, 1, min(limits.chunk_size, requests * limits.context_length))
+                plans[runner] = replace(
+                    plans[runner], logits_rows=min(plans[runner].logits_rows, sampled)
+                )
         return plans
 
     def model_of(self, runner: str) -> ModelConfig:

@@ -66,8 +66,8 @@ class DecodePass:
         if runner and runner.captured:
             shape = uniform_shape(needs, width, runner.captured)
             bucket = shape.padded_rows[0] // width if shape else None
-            if rows and not chunks:
-                runner.counters.count(len(rows), bucket)
+            if not any(need.prefill_tokens for need in needs):
+                runner.counters.count(len(rows), max(need.decodes for need in needs), bucket)
             if shape and bucket:
                 self.buffers.refresh(
                     np.repeat(np.array(rows, np.int32), width), real_row_flags(shape)

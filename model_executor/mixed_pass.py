@@ -41,8 +41,9 @@ class MixedPass:
         """The shape of a round in which each decoding request has `width` rows. It is counted."""
         buckets = self.runner.captured if self.runner else ()
         shape = mixed_shape(needs, width, buckets, self.model.align)
-        if self.runner and buckets and (real := shape.real_rows[self.model.slot]):
-            self.runner.counters.count(real, shape.padded_rows[0] if shape.replay else None)
+        if self.runner and buckets:
+            real, bucket = shape.real_rows, shape.padded_rows[0] if shape.replay else None
+            self.runner.counters.count(real[self.model.slot], max(real), bucket)
         return shape
 
     def run(

@@ -66,9 +66,9 @@ def _layer_obstacle(model: ModelConfig, topology: Topology) -> str | None:
             )
         parts = placement.dense_mlp.parts
         if isinstance(mlp, ExpertsSpec):
-            parts = placement.expert_width.parts
-            if (routed := mlp.count - mlp.always_chosen) % topology.ep_size:
-                return f"{routed} experts cannot be split {topology.ep_size} ways"
+            parts = (placement.world if mlp.weighted_shared else placement.expert_width).parts
+            if mlp.count % topology.ep_size:
+                return f"{mlp.count} experts cannot be split {topology.ep_size} ways"
         if mlp.width < parts:
             return f"MLPs of width {mlp.width} cannot be split {parts} ways"
     return None

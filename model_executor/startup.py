@@ -10,6 +10,7 @@ import torch
 from distributed.collectives import join_process_groups
 from distributed.errors import StartupError
 from graph_runner.backends import CudaGraphBackend, StaticBackend
+from graph_runner.plan import counts_tokens
 from model_executor.config import ExecutorConfig, ModelConfig
 from model_executor.devices import activate, select_device
 from model_executor.dummy_steps import dummy_step, warm_up_steps
@@ -56,8 +57,10 @@ def start_executor(
         _warm_up(executor, config.topology.placement(rank).group)
 
     with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:
-        weight_bytes = sum(decoder.context.weights.nbytes for decoder in decoders)
-        page_count = count_pages(config, rank, weight_bytes, groups)
+        static_bytes = sum(
+            d.context.weights.nbytes + d.context.conv_states.pool.nbytes for d in decoders
+        )
+        page_count = count_pages(config, rank, static_bytes, groups)
         for model in executor.models:
             model.allocate_cache(page_count)
         size = sum(t.nbytes for model in executor.models for cache in model.caches for t in cache)
@@ -75,8 +78,7 @@ def _allocating(name: str, advice: str) -> Iterator[Phase]:
         with phase(name) as current:
             yield current
     except RuntimeError as error:
-        # The driver and the CPU allocator raise nothing more specific.
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+        if not _is_out_of_memory(error):
             raise
         figures = ""
         if torch.cuda.is_initialized():
@@ -85,6 +87,14 @@ def _allocating(name: str, advice: str) -> Iterator[Phase]:
             figures = f", holding {gib(held)} with {gib(free)} of {gib(total)} free"
         status = f" ({current.status})" if current.status else ""
         raise StartupError(f"out of memory in '{name}'{status}{figures}; {advice}") from error
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """The driver, cuBLAS and the CPU allocator say so only in words, and clean-up may fail next."""
+    signs = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return error is not None and (
+        any(sign in str(error) for sign in signs) or _is_out_of_memory(error.__context__)
+    )
 
 
 def _load(
@@ -96,7 +106,8 @@ def _load(
     kernels: Kernels,
 ) -> Decoder:
     name = "Loading the draft's weights" if model.is_draft else "Loading weights"
-    with _allocating(name, "raise --tp-size") as current:
+    advice = "raise --tp-size" + ", or lower --max-running-requests" * bool(model.spec.conv_taps)
+    with _allocating(name, advice) as current:
         weights = Weights(getattr(torch, config.dtype), device)
         placement = model.placement(config.topology, rank)
         decoder = Decoder(model.spec, config.limits, placement, weights, kernels)
@@ -130,7 +141,7 @@ def _warm_up(executor: Executor, group: int) -> None:
 def _capture(executor: Executor, runner: str) -> None:
     real, buckets = executor.config.graphs.backend == "cuda", executor.plans[runner].capture_bs
     name = f"Capturing {runner} CUDA graphs" if real else f"Preparing static {runner} steps"
-    flag = "--cuda-graph-bs-prefill" if runner.endswith("prefill") else "--cuda-graph-max-bs"
+    flag = "--cuda-graph-bs-prefill" if counts_tokens(runner) else "--cuda-graph-max-bs"
     with _allocating(name, f"lower {flag} or --mem-fraction-static") as current:
         free = torch.cuda.mem_get_info()[0] if real else 0
         current.status = f"0 of {len(buckets)} done, the largest {buckets[-1]}"

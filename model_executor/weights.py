@@ -32,6 +32,7 @@ class Weights:
         self.nbytes = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._parts: defaultdict[str, list[_Part]] = defaultdict(list)
+        self._other_shapes: dict[str, tuple[int, ...]] = {}
         self._optional: set[str] = set()
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -60,6 +61,9 @@ class Weights:
     def expect(self, name: str, shape: tuple[int, ...]) -> None:
         """`name` must be in the checkpoint, though perhaps only other ranks read it."""
         self._shapes[name] = shape
+
+    def allow_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        self._other_shapes[name] = shape
 
     def allow(self, name: str) -> None:
         self._optional.add(name)
@@ -92,6 +96,9 @@ class Weights:
                 yield done
 
     def _check(self, folder: Path, stored: dict[str, StoredTensor]) -> None:
+        for name, tensor in stored.items():
+            if name in self._shapes and (dtype := tensor.source.get_dtype()) not in FLOAT_TYPES:
+                raise StartupError(f"{name} is stored as {dtype}; quantisation is not supported")
         missing = [name for name in self._shapes if name not in stored]
         unread = [
             name
@@ -104,8 +111,5 @@ class Weights:
                 listed = ", ".join(map(repr, sorted(names)[:3]))
                 raise StartupError(f"the checkpoint in {folder} {problem} {listed}{more}")
         for name, shape in self._shapes.items():
-            found, dtype = stored[name].shape, stored[name].source.get_dtype()
-            if found != shape:
+            if (found := stored[name].shape) not in (shape, self._other_shapes.get(name)):
                 raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
-            if dtype not in FLOAT_TYPES:
-                raise StartupError(f"{name} is stored as {dtype}; quantisation is not supported")

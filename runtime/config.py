@@ -15,6 +15,7 @@ from scheduler.config import MAX_DRAFT_STEPS, SchedulerConfig
 RUNNING_REQUESTS_PER_GROUP = 256
 LARGEST_DEFAULT_BUCKET = 512
 DRAFT_STEPS = 3
+FEWEST_SNAPSHOTS = 64
 CANVAS_ROWS = 1024  # In one step, unless --cuda-graph-bs says how many canvases.
 
 
@@ -58,13 +59,22 @@ def draft_steps_of(flags: Namespace) -> int:
     return int(steps)
 
 
-def read_config(flags: Namespace) -> ExecutorConfig:
+def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConfig:
     """Everything but the checkpoints, so that it can be checked before a download."""
+    if flags.model_path is None:
+        raise StartupError("--model-path is required")
     topology, steps = topology_of(flags), draft_steps_of(flags)
     target = ModelConfig(read_model_spec(fetch(flags.model_path, CONFIG_FILES)))
     limits = _limits(flags, target.spec, topology, steps)
     draft = _draft(flags.speculative_draft_model_path, target.spec, limits) if steps else None
-    check_split([target, draft] if draft else [target], topology)
+    models = [target, draft] if draft else [target]
+    for model in models:
+        if model.spec.quantization and not allow_quantized:
+            raise StartupError(
+                f"quantised checkpoints ({model.spec.quantization!r}) are not supported; "
+                "convert it to bf16, with no quantization_config"
+            )
+    check_split(models, topology)
     return ExecutorConfig(
         target=target,
         draft=draft,
@@ -120,7 +130,9 @@ def _limits(
         context_length=context,
         radix_cache=not flags.disable_radix_cache,
         draft_steps=draft_steps,
-        needs_snapshots=model.conv_taps > 0 and not flags.disable_radix_cache,
+        snapshots=max(requests, FEWEST_SNAPSHOTS)
+        if model.conv_taps and not flags.disable_radix_cache
+        else 0,
     )
 
 

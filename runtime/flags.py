@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from distributed.errors import StartupError
 
 
-class Parser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
 
@@ -40,7 +40,7 @@ def _dtype(name: str) -> str:
 
 
 def build_parser(module: str, description: str) -> argparse.ArgumentParser:
-    parser = Parser(
+    parser = _Parser(
         prog=f"python -m {module}",
         usage="%(prog)s --model-path MODEL [flags]",
         description=description,
@@ -62,7 +62,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         return add
 
     add = group("model")
-    add("--model-path --model", "a folder, or a name on the Hugging Face hub", required=True)
+    add("--model-path --model", "a folder, or a name on the Hugging Face hub", default=None)
     add("--tokenizer-path", "a folder or hub name, if not the model's", default=None)
     add("--skip-tokenizer-init", "take and return token ids only")
     add("--trust-remote-code", "let the tokenizer run code that comes with it")

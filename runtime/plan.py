@@ -16,9 +16,9 @@ from graph_runner.plan import CapturePlan
 from model_executor.budget import RankBudget, estimate_budget
 from model_executor.config import ExecutorConfig
 from runtime.config import read_config
-from runtime.flags import Parser, build_parser, number, positive_int
+from runtime.flags import build_parser, number, positive_int
 from runtime.server_info import describe_plan
-from runtime.traffic import fit_traffic
+from runtime.traffic import Fit, fit_traffic
 
 H100_GIB = 79.2
 
@@ -36,7 +36,7 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--from-traffic",
         metavar="FILE",
-        help="fit buckets to a saved /server_info instead; it needs no other flag",
+        help="fit buckets to a saved /server_info instead; it needs no model",
     )
     group.add_argument(
         "--max-graphs",
@@ -81,16 +81,34 @@ def print_tables(config: ExecutorConfig, budgets: list[RankBudget], card_gib: fl
         f"A = {topology.attn_tp_size}; experts split {topology.ep_size} ways; {config.dtype}"
     )
 
-    def ranks_of(budget: RankBudget) -> tuple[int, ...]:
+    def figures(budget: RankBudget) -> tuple[int, ...]:
         sizes = (budget.weight_bytes, budget.logits_bytes, budget.workspace_bytes)
-        return budget.attn_dp_rank, *sizes, budget.kv_tokens
+        return *sizes, budget.conv_state_bytes + budget.overhead_bytes, budget.kv_tokens
 
-    ranks = Table("ranks", "group", "expert shards", "weights", "logits", "workspaces", "KV tokens")
-    for (group, *sizes, tokens), alike in groupby(budgets, ranks_of):
+    ranks = Table(
+        "ranks",
+        "groups",
+        "expert\nshards",
+        "weights",
+        "logits",
+        "workspaces",
+        "all else",
+        "KV tokens",
+    )
+    for (*sizes, tokens), alike in groupby(budgets, figures):
         members = list(alike)
-        spans = (_span([getattr(b, name) for b in members]) for name in ("rank", "moe_ep_rank"))
-        ranks.add_row(next(spans), str(group), next(spans), *map(_bytes, sizes), f"{tokens:,}")
+        spans = (
+            _span([getattr(b, name) for b in members])
+            for name in ("rank", "attn_dp_rank", "moe_ep_rank")
+        )
+        ranks.add_row(*spans, *map(_bytes, sizes), f"{tokens:,}")
     console.print(ranks)
+    states = (
+        f"{_bytes(budgets[0].conv_state_bytes)} of convolution state, and "
+        if budgets[0].conv_state_bytes
+        else ""
+    )
+    console.print(f"'All else' is {states}an estimate of activations, graphs and the CUDA context.")
 
     headings = (
         "mlp_tp_\ngather",
@@ -114,7 +132,24 @@ def print_tables(config: ExecutorConfig, budgets: list[RankBudget], card_gib: fl
             f"KV tokens, and the server {report['total_kv_tokens']:,}."
         )
     else:
-        console.print(f"It does not fit cards of {card_gib:g} GiB: no room is left for a KV pool.")
+        shortfall = _bytes(max(budget.shortfall_bytes for budget in budgets))
+        fraction = ", --mem-fraction-static" if config.mem_fraction_static else ""
+        console.print(
+            f"It does not fit cards of {card_gib:g} GiB: a rank is {shortfall} short. "
+            f"Change --tp-size, --chunked-prefill-size{fraction} or --max-running-requests."
+        )
+
+
+def print_fits(fits: list[Fit], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"fits": msgspec.to_builtins(fits)}, indent=1))
+        return
+    for fit in fits:
+        print(
+            f"{fit.flag}: {fit.padded_rows_before:,} padded rows become {fit.padded_rows:,}",
+            file=sys.stderr,
+        )
+    print(*(f"{fit.flag} {' '.join(map(str, fit.buckets))}" for fit in fits))
 
 
 def _span(values: list[int]) -> str:
@@ -126,26 +161,18 @@ def _bytes(size: int) -> str:
 
 
 def _run() -> None:
-    own = Parser(add_help=False, allow_abbrev=False)
-    _add_own_flags(own)
-    flags, _ = own.parse_known_args()
-    if flags.from_traffic is not None:
-        fits = fit_traffic(flags.from_traffic, flags.max_graphs)
-        if flags.json:
-            print(json.dumps({"fits": msgspec.to_builtins(fits)}, indent=1))
-            return
-        for fit in fits:
-            print(
-                f"{fit.flag}: {fit.padded_rows_before:,} padded rows become {fit.padded_rows:,}",
-                file=sys.stderr,
-            )
-        print(*(f"{fit.flag} {' '.join(map(str, fit.buckets))}" for fit in fits))
-        return
-
     parser = build_parser("runtime.plan", "Print what a server would capture and hold.")
     _add_own_flags(parser)
     flags = parser.parse_args()
-    config = read_config(flags).resolve_auto(has_gpu=True)
+    if flags.from_traffic is not None:
+        print_fits(fit_traffic(flags.from_traffic, flags.max_graphs), flags.json)
+        return
+    config = read_config(flags, allow_quantized=True).resolve_auto(has_gpu=True)
+    if methods := [model.spec.quantization for model in config.models if model.spec.quantization]:
+        print(
+            f"Planned in {config.dtype}: {methods[0]} weights must be converted to be served.",
+            file=sys.stderr,
+        )
     card_bytes = int(flags.gpu_memory_gib * 2**30)
     budgets = [estimate_budget(config, rank, card_bytes) for rank in range(config.topology.tp_size)]
     if flags.json:

@@ -36,6 +36,8 @@ def describe_server(
         "context_length": limits.context_length,
         "chunked_prefill_size": limits.chunk_size,
         "max_running_requests": limits.max_running_requests * topology.dp_size,
+        "speculative_num_steps": limits.draft_steps or None,
+        "speculative_num_draft_tokens": limits.rows_per_request if limits.draft_steps else None,
         "gpu_ids": list(config.gpu_ids),
         "attn_dp_size": topology.dp_size,
         "vocab_size": config.target.spec.vocab_size,
@@ -43,6 +45,10 @@ def describe_server(
         "max_total_num_tokens": min(pools),
         "total_kv_tokens": sum(pools),
         "capture_plans": capture_plans,
+        "busiest_batch_sizes": {
+            plan.runner: _total(status.counters[plan.runner].busiest_sizes for status in statuses)
+            for plan in ready.capture_plans
+        },
         "internal_states": [
             {"dp_rank": status.group, **msgspec.structs.asdict(status.load)} for status in statuses
         ],

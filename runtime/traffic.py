@@ -8,7 +8,7 @@ import msgspec
 
 from distributed.errors import StartupError
 from graph_runner.fitting import Traffic, fit_buckets, padded_rows
-from graph_runner.plan import bucket_step
+from graph_runner.plan import bucket_step, counts_tokens
 
 Count = Annotated[int, msgspec.Meta(gt=0, le=2**53)]
 
@@ -26,6 +26,8 @@ class _ServerInfo(msgspec.Struct):
     capture_plans: list[_Runner]
     tp_size: Count
     attn_dp_size: Count
+    # Groups that gather all take the busiest one's bucket, so that is the size to fit.
+    busiest_batch_sizes: dict[str, dict[Count, Count]] = {}
 
 
 class Fit(msgspec.Struct):
@@ -40,10 +42,10 @@ def fit_traffic(path: str, max_graphs: int) -> list[Fit]:
         info = msgspec.convert(json.loads(Path(path).read_bytes()), _ServerInfo, str_keys=True)
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"--from-traffic {path} is not a saved /server_info: {error}") from error
-    fits, group_size = [], max(info.tp_size // info.attn_dp_size, 1)
+    fits = []
     for flag, is_prefill in (("--cuda-graph-bs", False), ("--cuda-graph-bs-prefill", True)):
-        runners = [r for r in info.capture_plans if r.runner.endswith("prefill") == is_prefill]
-        traffic = [_traffic(runner, group_size, is_prefill) for runner in runners]
+        runners = [r for r in info.capture_plans if counts_tokens(r.runner) == is_prefill]
+        traffic = [_traffic(runner, info) for runner in runners]
         if any(runner.batch_sizes for runner in traffic):
             buckets = fit_buckets(traffic, max_graphs)
             before = sum(
@@ -55,9 +57,10 @@ def fit_traffic(path: str, max_graphs: int) -> list[Fit]:
     return fits
 
 
-def _traffic(runner: _Runner, group_size: int, is_prefill: bool) -> Traffic:
-    sizes = runner.batch_sizes
-    if is_prefill:  # Larger steps run eagerly on purpose.
+def _traffic(runner: _Runner, info: _ServerInfo) -> Traffic:
+    sizes = info.busiest_batch_sizes.get(runner.runner, runner.batch_sizes)
+    group_size = max(info.tp_size // info.attn_dp_size, 1)
+    if counts_tokens(runner.runner):  # Larger steps run eagerly on purpose.
         sizes = {size: count for size, count in sizes.items() if size <= max(runner.capture_bs)}
     gathered = runner.mlp_tp_gather or runner.attn_tp_gather
     return Traffic(

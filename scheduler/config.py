@@ -17,7 +17,8 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     canvas_length: int = 0
     mask_id: int = 0
     max_canvases: int = 0
-    needs_snapshots: bool = False  # Cached pages alone are not enough to resume from.
+    # Slots for convolution state. If any, cached pages alone are not enough to resume from.
+    snapshots: int = 0
 
     @property
     def rows_per_request(self) -> int:
@@ -26,9 +27,9 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
 
     @property
     def snapshot_slots(self) -> range:
-        """They follow the slots of the table's rows, and are as many."""
+        """They follow the slots of the table's rows."""
         first = self.max_running_requests + 1
-        return range(first, first + self.max_running_requests * self.needs_snapshots)
+        return range(first, first + self.snapshots)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -1,6 +1,6 @@
 """The KV page pool, and the radix tree that lets requests share the pages of a prefix."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from scheduler.step_plan import PADDING_PAGE
@@ -23,6 +23,7 @@ class RadixCache:
         self._free = list(range(page_count, PADDING_PAGE, -1))
         self._pages: dict[Edge, int] = {}
         self._edges: dict[int, Edge] = {}
+        self._children: Counter[int] = Counter()
         self._holders: dict[int, int] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()
 
@@ -54,6 +55,9 @@ class RadixCache:
             path.append(page)
         return path
 
+    def goes_on_from(self, path: Sequence[int]) -> bool:
+        return bool(path and self._children[path[-1]])
+
     def count_evictable(self, path: Sequence[int]) -> int:
         return sum(page in self._evictable for page in path)
 
@@ -73,6 +77,7 @@ class RadixCache:
                 break
             page = pages[shared]
             self._pages[edge], self._edges[page], self._holders[page] = page, edge, 1
+            self._children[edge[0]] += 1
             shared += 1
         return shared
 
@@ -98,7 +103,9 @@ class RadixCache:
 
     def _evict_oldest(self) -> None:
         page, _ = self._evictable.popitem(last=False)
-        del self._pages[self._edges.pop(page)]
+        edge = self._edges.pop(page)
+        del self._pages[edge]
+        self._children[edge[0]] -= 1
         self._free.append(page)
 
     def _edge(self, path: Sequence[int], index: int, token_ids: Sequence[int]) -> Edge:

@@ -211,7 +211,9 @@ class Scheduler:
         request = next(iter(self._waiting.values()), None)
         if request is None or request.unconfirmed or not self._free_rows:
             return None
-        path, snapshot = self._resumable_path(request)
+        if (start := self._resumable_path(request)) is None:
+            return None
+        path, snapshot = start
         missing = self._config.pages_for(len(request.token_ids) + len(request.spec.canvas)) - len(
             path
         )
@@ -253,15 +255,16 @@ class Scheduler:
             spec.canvas,
         )
 
-    def _resumable_path(self, request: _Request) -> tuple[list[int], int]:
+    def _resumable_path(self, request: _Request) -> tuple[list[int], int] | None:
         """The cached pages that a request can start from, and the snapshot that goes with them."""
         path = self._cache.match(request.token_ids)
-        if not self._config.needs_snapshots:
+        if not self._config.snapshots:
             return path, NO_SNAPSHOT
-        # Others are likeliest to resume where this one leaves the tree, or where its prompt ends.
-        request.snapshot_pages = (len(path), (len(request.token_ids) - 1) // self._config.page_size)
-        pages, snapshot = self._snapshots.find(request.token_ids, len(path))
-        return path[:pages], snapshot
+        # Others are likeliest to resume where this one forks from the tree, or where it ends.
+        fork = len(path) if self._cache.goes_on_from(path) else 0
+        request.snapshot_pages = (fork, (len(request.token_ids) - 1) // self._config.page_size)
+        found = self._snapshots.find(request.token_ids, len(path))
+        return found and (path[: found[0]], found[1])
 
     def _plan_chunk(
         self, request: _Request, budget: int, plan: StepPlan, sampling: _Samples

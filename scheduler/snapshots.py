@@ -18,9 +18,14 @@ class Snapshots:
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # By prefix, least recent first.
         self._planned: dict[bytes, int] = {}
 
-    def find(self, token_ids: Sequence[int], pages: int) -> tuple[int, int]:
-        """The most of the first `pages` pages that can be resumed from, and the slot to restore."""
+    def find(self, token_ids: Sequence[int], pages: int) -> tuple[int, int] | None:
+        """The most of the first `pages` pages that can be resumed from, and the slot to restore.
+
+        None if the step being planned takes a better snapshot, which is worth one step's wait.
+        """
         for count, prefix in reversed(list(enumerate(self._prefixes(token_ids, pages), start=1))):
+            if prefix in self._planned:
+                return None
             if prefix in self._slots:
                 self._slots.move_to_end(prefix)
                 return count, self._slots[prefix]

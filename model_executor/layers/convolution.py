@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from model_executor.batch import Batch
@@ -14,7 +15,7 @@ class ShortConvolution:
 
     def __init__(self, parts: Sequence[Part], context: LayerContext) -> None:
         sizes, taps = [len(part.span) for part in parts], context.model.conv_taps
-        weight = context.weights.allocate(sum(sizes), 1, taps)
+        weight = context.weights.allocate(sum(sizes), 1, taps, dtype=torch.float32)
         for part, own in zip(parts, weight.split(sizes), strict=True):
             context.weights.bind(f"{part.name}.conv1d.weight", (part.size, 1, taps), own, part.span)
         self._weight = weight[:, 0]

@@ -3,35 +3,58 @@
 import torch
 from torch import Tensor
 
+from distributed.topology import Shard
 from model_executor.batch import Batch
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.layers.context import LayerContext
 from model_executor.layers.mlp import MlpShard
-from model_executor.models.spec import ExpertsSpec, MlpSpec
+from model_executor.models.spec import ExpertNames, ExpertsSpec, MlpSpec
 
-# No score outweighs it, so a shared expert is routed like any other.
+# No score outweighs it, so the router chooses a weighted shared expert like any other.
 ALWAYS_CHOSEN_BIAS = 1e30
+SHARED_NAMES = ExpertNames(
+    gate="mlp.shared_experts.gate_proj",
+    up="mlp.shared_experts.up_proj",
+    down="mlp.shared_experts.down_proj",
+)
 
 
 class Experts:
     def __init__(self, spec: ExpertsSpec, name: str, context: LayerContext) -> None:
+        weights, placement, router = (
+            context.weights,
+            context.placement,
+            f"{name}.{spec.names.router}",
+        )
         self._routing = spec.routing
         self._kernels = context.kernels
-        self._router = context.weights.whole(
-            f"{name}.{spec.names.router}.weight",
-            spec.count,
-            context.model.hidden_size,
-            kind="matrix",
+        self._router = weights.whole(
+            f"{router}.weight", spec.scored, context.model.hidden_size, kind="matrix"
         )
-        self._experts = _bind_experts(spec, name, context)
-        self._scale = self._shared = None
+        self._scale = self._shared = bias = None
         if spec.learned_scale:
-            self._scale = context.weights.whole(
-                f"{name}.{spec.names.router}.global_scale", 1, kind="norm"
+            self._scale = weights.whole(f"{router}.global_scale", 1, kind="norm")
+        if spec.routing.biased_sigmoid:
+            bias = weights.allocate(spec.scored, dtype=torch.float32).fill_(ALWAYS_CHOSEN_BIAS)
+            weights.bind(
+                f"{router}.e_score_correction_bias", (spec.count,), bias[: spec.count], kind="bias"
             )
+
+        own = placement.experts.span(spec.count)
+        routed = _bind_experts(
+            name, spec.names, spec.count, own, spec.width, placement.expert_width, context
+        )
+        self._banks = [ExpertWeights(own.start, *routed, bias)]
+        # Every token takes the shared experts, so all ranks share their work, by width.
+        if count := spec.weighted_shared:
+            shared = _bind_experts(
+                name, SHARED_NAMES, count, range(count), spec.width, placement.world, context
+            )
+            self._banks.insert(0, ExpertWeights(spec.count, *shared, bias))
         if spec.shared_width:
-            shared, everywhere = MlpSpec(spec.shared_width), context.placement.world
-            self._shared = MlpShard(shared, f"{name}.mlp.shared_experts", everywhere, context)
+            self._shared = MlpShard(
+                MlpSpec(spec.shared_width), f"{name}.mlp.shared_experts", placement.world, context
+            )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         exchange = batch.exchange
@@ -43,49 +66,42 @@ class Experts:
         return exchange.reduce_mlp(partial if self._scale is None else partial.mul_(self._scale))
 
     def _mix(self, x: Tensor, is_real: Tensor, out: Tensor) -> None:
+        """`out` may be `x`, so only the last bank writes to it."""
         logits = x.new_empty(len(x), len(self._router), dtype=torch.float32)
         self._kernels.project(x, self._router, logits)
-        shared = self._shared(x) if self._shared else None
-        self._kernels.mix_experts(x, logits, is_real, self._routing, self._experts, shared, out)
+        so_far = self._shared(x) if self._shared else None
+        for bank in self._banks:
+            total = out if bank is self._banks[-1] else torch.empty_like(x)
+            self._kernels.mix_experts(x, logits, is_real, self._routing, bank, so_far, total)
+            so_far = total
 
 
-def _bind_experts(spec: ExpertsSpec, layer: str, context: LayerContext) -> ExpertWeights:
-    weights, hidden, width = context.weights, context.model.hidden_size, spec.width
-    own = context.placement.experts.span(spec.count)
-    span = context.placement.expert_width.width_span(width)
+def _bind_experts(
+    layer: str,
+    names: ExpertNames,
+    count: int,
+    own: range,
+    width: int,
+    shard: Shard,
+    context: LayerContext,
+) -> tuple[Tensor, Tensor]:
+    """`shard` of the width of the experts `own`: their gate and up rows, and their down rows."""
+    weights, hidden, span = context.weights, context.model.hidden_size, shard.width_span(width)
     gate_up = weights.allocate(len(own), 2 * len(span), hidden)
     down = weights.allocate(len(own), hidden, len(span))
-    gate, up = gate_up.chunk(2, dim=1)
-    routed = spec.count - spec.always_chosen
     layouts = [
-        ("gate", gate, (width, hidden), (span,)),
-        ("up", up, (width, hidden), (span,)),
-        ("down", down, (hidden, width), (range(hidden), span)),
+        (names.gate, gate_up[:, : len(span)], (width, hidden), (span,)),
+        (names.up, gate_up[:, len(span) :], (width, hidden), (span,)),
+        (names.down, down, (hidden, width), (range(hidden), span)),
     ]
-    for kind, target, shape, spans in layouts:
-        name = f"{layer}.{getattr(spec.names, kind)}.weight"
-        if "{}" in name:
-            for expert in range(routed):
-                if expert in own:
-                    weights.bind(name.format(expert), shape, target[expert - own.start], *spans)
-                else:
-                    weights.expect(name.format(expert), shape)
+    for module, target, shape, spans in layouts:
+        name = f"{layer}.{module}.weight"
+        if "{}" not in name:
+            weights.bind(name, (count, *shape), target, own, *spans)
             continue
-        stacks = {name: range(routed)}
-        if spec.always_chosen:
-            stacks[f"{layer}.mlp.shared_experts.{kind}_proj.weight"] = range(routed, spec.count)
-        for name, held in stacks.items():
-            start = max(own.start, held.start)
-            end = max(min(own.stop, held.stop), start)
-            part, in_stack = (
-                target[start - own.start : end - own.start],
-                range(start - held.start, end - held.start),
-            )
-            weights.bind(name, (len(held), *shape), part, in_stack, *spans)
-
-    bias = None
-    if spec.routing.biased_sigmoid:
-        bias = weights.allocate(spec.count, dtype=torch.float32).fill_(ALWAYS_CHOSEN_BIAS)
-        name = f"{layer}.{spec.names.router}.e_score_correction_bias"
-        weights.bind(name, (routed,), bias[:routed], kind="bias")
-    return ExpertWeights(own.start, gate_up, down, bias)
+        for expert in range(count):
+            if expert in own:
+                weights.bind(name.format(expert), shape, target[expert - own.start], *spans)
+            else:
+                weights.expect(name.format(expert), shape)
+    return gate_up, down

@@ -22,6 +22,7 @@ class Vocabulary:
             table = context.weights.allocate(self._rows, model.hidden_size)
             shape = (model.vocab_size + model.vocab_padding, model.hidden_size)
             context.weights.bind(name, shape, table[: len(self._own)], self._own, kind=kind)
+            context.weights.allow_shape(name, (model.vocab_size, model.hidden_size))
             return table
 
         self._embedding = bind("model.embed_tokens.weight", "embedding")

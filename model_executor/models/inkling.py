@@ -86,6 +86,10 @@ class InklingTextConfig(msgspec.Struct, kw_only=True):
     sconv_kernel_size: Annotated[int, msgspec.Meta(ge=2)] | None = None
     max_position_embeddings: Count = 131072
     model_max_length: Count | None = None
+    # transformers' other names for three of the keys above.
+    embedding_multiplier: Positive | None = None
+    sliding_window: Count | None = None
+    num_local_experts: Count | None = None
     hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: Positive = 1e-6
     eos_token_id: int | list[int] | None = None
@@ -111,7 +115,7 @@ class InklingTextConfig(msgspec.Struct, kw_only=True):
             dtype=self.dtype,
             eos_token_ids=as_token_ids(self.eos_token_id),
             embedding_norm=True,
-            logits_scale=1 / self.logits_mup_width_multiplier,
+            logits_scale=1 / (self.embedding_multiplier or self.logits_mup_width_multiplier),
             conv_taps=self.sconv_kernel_size or self.conv_kernel_size,
             naming=Naming(RENAMES, FUSED, NOT_TEXT),
         )
@@ -125,10 +129,8 @@ class InklingTextConfig(msgspec.Struct, kw_only=True):
             slides = (index + 1) % 6 > 0
         if slides:
             heads = (self.swa_num_attention_heads, self.swa_num_key_value_heads, self.swa_head_dim)
-            window, bias = (
-                self.sliding_window_size,
-                RelativeBias(self.d_rel, self.sliding_window_size),
-            )
+            window = self.sliding_window or self.sliding_window_size
+            bias = RelativeBias(self.d_rel, window)
         else:
             heads = (self.num_attention_heads, self.num_key_value_heads, self.head_dim)
             scaling = (self.log_scaling_n_floor, self.log_scaling_alpha)
@@ -139,16 +141,17 @@ class InklingTextConfig(msgspec.Struct, kw_only=True):
     def _mlp(self, index: int) -> MlpSpec | ExpertsSpec:
         dense_width = self.dense_intermediate_size
         kinds = self.mlp_layer_types
-        if kinds[index] == "dense" if kinds is not None else index < self.dense_mlp_idx:
+        is_dense = index < self.dense_mlp_idx if kinds is None else kinds[index] == "dense"
+        if is_dense:
             return MlpSpec(dense_width or self.intermediate_size, learned_scale=True)
         shared = self.n_shared_experts
         return ExpertsSpec(
-            count=self.n_routed_experts + shared,
+            count=self.num_local_experts or self.n_routed_experts,
             width=self.intermediate_size if dense_width else self.moe_intermediate_size,
             routing=Routing(
                 self.num_experts_per_tok + shared, True, self.route_scale, biased_sigmoid=True
             ),
-            always_chosen=shared,
+            weighted_shared=shared,
             learned_scale=True,
             names=NAMES,
         )

@@ -42,10 +42,13 @@ ARCHITECTURES: dict[str, type[Family]] = {
 }
 
 
-class _Header(msgspec.Struct):
-    architectures: list[str]
+class _Quantized(msgspec.Struct, kw_only=True):
     quantization_config: dict[str, Any] | None = None
-    text_config: dict[str, Any] = {}
+
+
+class _Header(_Quantized, kw_only=True):
+    architectures: list[str]
+    text_config: _Quantized | None = None
 
 
 class _GenerationConfig(msgspec.Struct):
@@ -70,12 +73,14 @@ def read_model_spec(folder: Path) -> ModelSpec:
 
 def _describe(config: Any) -> ModelSpec:
     header = msgspec.convert(config, _Header)
-    if quantization := header.quantization_config or header.text_config.get("quantization_config"):
-        method = quantization.get("quant_method")
-        raise ValueError(f"quantised checkpoints (quant_method {method!r}) are not supported")
+    quantization = (
+        header.quantization_config or (header.text_config or header).quantization_config or {}
+    )
+    method = quantization.get("quant_method") or quantization.get("quant_algo") or "unnamed"
     for name in header.architectures:
         if name in ARCHITECTURES:
-            return msgspec.convert(config, ARCHITECTURES[name]).describe()
+            spec = msgspec.convert(config, ARCHITECTURES[name]).describe()
+            return msgspec.structs.replace(spec, quantization=str(method) if quantization else None)
     raise ValueError(
         f"unknown architecture {header.architectures}; supported: {', '.join(ARCHITECTURES)}"
     )

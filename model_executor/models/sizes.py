@@ -14,10 +14,8 @@ from scheduler.config import SchedulerConfig
 def weight_bytes(model: ModelSpec, placement: Placement, item_size: int) -> int:
     hidden = model.hidden_size
     vocabulary = -(-model.vocab_size // placement.attention.parts) * hidden
-    values, float32_values = vocabulary * (1 if model.tied_head else 2) + hidden, 0
-    values += model.embedding_norm * hidden + model.conv_taps * model.conv_channels(
-        placement.attention
-    )
+    values = vocabulary * (1 if model.tied_head else 2) + hidden + model.embedding_norm * hidden
+    float32_values = model.conv_taps * model.conv_channels(placement.attention)
     for layer in model.layers:
         values += layer.mlp.learned_scale
         values += 2 * hidden + _attention_values(layer.attention, hidden, placement.attention)
@@ -25,9 +23,10 @@ def weight_bytes(model: ModelSpec, placement: Placement, item_size: int) -> int:
             values += _mlp_values(mlp, hidden, placement.dense_mlp)
             continue
         one_expert = _mlp_values(MlpSpec(mlp.width), hidden, placement.expert_width)
-        values += mlp.count * hidden + len(placement.experts.span(mlp.count)) * one_expert
+        values += mlp.scored * hidden + len(placement.experts.span(mlp.count)) * one_expert
         values += _mlp_values(MlpSpec(mlp.shared_width), hidden, placement.world)
-        float32_values += mlp.count * mlp.routing.biased_sigmoid
+        values += mlp.weighted_shared * _mlp_values(MlpSpec(mlp.width), hidden, placement.world)
+        float32_values += mlp.scored * mlp.routing.biased_sigmoid
     return values * item_size + float32_values * 4
 
 

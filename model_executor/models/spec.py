@@ -104,11 +104,15 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     routing: Routing
     shared_width: int = 0  # Of an MLP that every token takes, unweighted.
-    always_chosen: int = 0  # The last of `count` are shared too, but weighted by the router.
+    weighted_shared: int = 0  # Further experts that every token takes, weighted by the router.
     learned_scale: bool = False
     names: ExpertNames = ExpertNames()
     # The kernels keep a hidden row for each choice of each token, so they take this many at a time.
     most_rows: ClassVar[int] = 16384
+
+    @property
+    def scored(self) -> int:
+        return self.count + self.weighted_shared
 
     def __post_init__(self) -> None:
         routing = self.routing
@@ -117,7 +121,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
                 f"{self.count} experts cannot form {routing.groups} groups "
                 f"of which {routing.top_groups} are chosen"
             )
-        if routing.top_k > self.count // routing.groups * routing.top_groups:
+        if routing.top_k - self.weighted_shared > self.count // routing.groups * routing.top_groups:
             raise ValueError(f"num_experts_per_tok {routing.top_k} exceeds the experts on offer")
 
 
@@ -167,6 +171,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     conv_taps: int = 0
     canvas: Canvas | None = None
     naming: Naming = Naming()
+    quantization: str | None = None  # The method that config.json names.
 
     @property
     def has_experts(self) -> bool:

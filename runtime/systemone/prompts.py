@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from model_executor.models.spec import Canvas
 from runtime.errors import RequestError
-from runtime.systemone.schema import Question, SchemaError
+from runtime.systemone.schema import Noul, Question, SchemaError
 from runtime.text.tokenizer import Tokenizer
 
 DEFAULT_INSTRUCTIONS = "Which of these describes the state best?"
@@ -36,10 +36,8 @@ def next_token_probes(
         )
     probes = []
     for question in questions:
-        labels = ", ".join(question.alternatives)
-        request = (
-            f"{_describe(question, 'Question')}\n\nReply with one label and nothing else: {labels}."
-        )
+        label = "yes or no" if isinstance(question.asked, Noul) else "the letter of the best option"
+        request = f"{_describe(question, 'Question')}\nAnswer with {label}."
         slot = Slot(question, 0, _label_ids(tokenizer, question, opening, ""))
         probes.append(Probe(_prompt(tokenizer, state, request), None, [slot]))
     return probes
@@ -83,12 +81,12 @@ def canvas_probes(
 
 
 def _prompt(tokenizer: Tokenizer, state: str, request: str) -> list[int]:
-    text = _paragraphs(["Read this state, then answer.", f"State:\n{state}", request])
+    text = _paragraphs([f"State:\n{state}", request])
     return tokenizer.encode_quoted(text, "state")
 
 
 def _describe(question: Question, title: str) -> str:
-    lines = [f"{label}) {text}" if text else label for label, text in question.alternatives.items()]
+    lines = [f"{label}. {text}" if text else label for label, text in question.alternatives.items()]
     return "\n".join([f"{title}: {question.instructions or DEFAULT_INSTRUCTIONS}", *lines])
 
 

@@ -1,10 +1,14 @@
 import json
+import math
 import statistics
 import subprocess
 import sys
 
-from benchmark import suite
+from tiny_nemotron import save_tiny_nemotron
+
+from benchmark import reads, speculation, suite
 from model_executor.models.registry import read_model_spec
+from runtime import Engine
 
 
 def test_it_measures_and_reports_a_model(tiny, tmp_path):
@@ -30,3 +34,11 @@ def test_every_shipped_shape_can_be_read_and_has_a_baseline_for_every_workload()
     for name, cells in suite.baselines().items():
         assert cells.keys() == suite.workloads().keys()
         assert read_model_spec(suite.DATA / "models" / name).max_context >= 4096
+
+
+def test_the_read_and_step_measurements_run(tmp_path):
+    model = save_tiny_nemotron(tmp_path, 203, 100, 8)
+    with Engine(model.path, device="cpu", skip_tokenizer_init=True) as engine:
+        figures = reads.measure(engine, prompt_tokens=20, clients=2)
+        assert math.isfinite(speculation.step_ms(engine, batch=2, context=20))
+    assert figures["decisions_per_read"] == 2 and all(value > 0 for value in figures.values())

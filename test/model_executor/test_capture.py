@@ -12,7 +12,8 @@ from graph_runner.backends import StaticBackend
 from model_executor import startup
 from model_executor.dummy_steps import dummy_chunks, warm_up_steps
 from model_executor.kernels.reference.suite import Kernels
-from runtime import Engine
+from model_executor.rank_model import RankModel
+from runtime import Engine, StartupError
 from scheduler.config import SchedulerConfig
 from scheduler.step_plan import StepPlan
 
@@ -147,3 +148,17 @@ if sys.orig_argv[-1] == "1" and "launch.rank_process" in sys.orig_argv:
         (line,) = server.log.splitlines()
     assert line.startswith("error: rank 1: out of memory")
     assert "the largest 2048" in line and "--cuda-graph-bs-prefill" in line
+
+
+@pytest.mark.gpu
+def test_a_real_capture_that_runs_out_of_memory_gives_the_figures(tiny, monkeypatch):
+    forward = RankModel.forward
+
+    def greedy_forward(self, *arguments):
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(2**40, device="cuda")
+        return forward(self, *arguments)
+
+    monkeypatch.setattr(RankModel, "forward", greedy_forward)
+    with pytest.raises(StartupError, match=r"Capturing prefill.*GiB of .* GiB free.*-bs-prefill"):
+        start(tiny("llama").path, dtype="float32", max_total_tokens=64)

@@ -69,6 +69,7 @@ def edited(tiny, tmp_path):
         ({"model.extra": torch.ones(1)}, "nothing reads: 'model.extra'"),
         ({NORM: torch.ones(3)}, r"has shape \(3,\), but config.json implies \(64,\)"),
         ({NORM: torch.ones(64, dtype=torch.int8)}, "stored as I8"),
+        ({NORM: torch.ones(32, dtype=torch.uint8), NORM + "_scale": torch.ones(1)}, "quantisation"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(edited, tensors, cause):
@@ -86,6 +87,16 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(edited, tensors, c
 )
 def test_tensors_known_to_be_harmless_are_skipped(tiny, edited, family, name):
     assert load(edited(family, {name: torch.ones(4)})) == load(tiny(family).path)
+
+
+def test_inkling_takes_transformers_other_key_names_and_an_unpadded_head(tiny, edited):
+    folder = edited("inkling", {"lm_head.weight": torch.ones(203, 64)})
+    config = json.loads((folder / "config.json").read_text())
+    config["embedding_multiplier"] = config.pop("logits_mup_width_multiplier")
+    config["sliding_window"] = config.pop("sliding_window_size")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert read_model_spec(folder) == read_model_spec(tiny("inkling").path)
+    assert load(folder) == load(tiny("inkling").path)
 
 
 def test_a_missing_file_is_named(edited):
@@ -116,7 +127,7 @@ def test_a_missing_file_is_named(edited):
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(edited, config, cause):
     with pytest.raises(StartupError, match=cause):
-        read_model_spec(edited("llama", config=config))
+        config_for(edited("llama", config=config))
 
 
 def test_old_and_new_spellings_of_rope_agree_and_so_does_a_windows_file(tiny, edited):

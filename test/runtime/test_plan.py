@@ -27,6 +27,7 @@ DEEPSEEK_V3 = {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
     "vocab_size": 129280,
+    "quantization_config": {"quant_method": "fp8"},
 }
 
 
@@ -81,6 +82,25 @@ def test_it_plans_deepseek_v3_on_32_gpus(tmp_path):
     assert split["total_kv_tokens"] == 8 * split["max_total_num_tokens"] > 0
 
 
+def test_groups_that_gather_are_fitted_to_the_busiest(tiny, tmp_path):
+    flags = {"device": "cpu", "graph_backend": "static", "skip_tokenizer_init": True, "tp_size": 2}
+    flags |= {"attn_dp_size": 2, "cuda_graph_bs": [16], "disable_prefill_cuda_graph": True}
+    with Engine(tiny("llama").path, **flags) as engine:
+        params = [greedy(200)] * 7 + [greedy(20)]
+        engine.generate(input_ids=[[1]] * 8, sampling_params=params, routed_dp_rank=[0] * 7 + [1])
+        info = engine.server_info()
+    (saved := tmp_path / "info.json").write_text(json.dumps(info))
+    assert info["capture_plans"][0]["batch_sizes"]["1"] >= 18
+    assert plan("--from-traffic", saved).stdout == "--cuda-graph-bs 7\n"
+
+
+def test_a_static_fraction_that_the_server_would_refuse_does_not_fit():
+    assert (
+        "does not fit"
+        in plan("--model-path", MODELS / "qwen3-0.6b", "--mem-fraction-static", 1).stdout
+    )
+
+
 def test_buckets_are_fitted_to_what_a_server_counted(tiny, tmp_path):
     flags = {"device": "cpu", "graph_backend": "static", "skip_tokenizer_init": True}
     with Engine(
@@ -98,6 +118,8 @@ def test_buckets_are_fitted_to_what_a_server_counted(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (["--from-traffic", "info.json", "--max-graph", 1], "--max-graph"),
+        ([], "--model-path is required"),
         (["--from-traffic", DATA / "baseline.json"], "is not a saved /server_info"),
         (["--model-path", MODELS / "qwen3-0.6b", "--gpu-memory-gib", "nan"], "--gpu-memory-gib"),
         (

@@ -6,8 +6,10 @@ import math
 import openai
 import pytest
 import torch
+from oracle import reference_logprobs
 from server_process import SMOLLM, Server
 from tiny_nemotron import canvas_logprobs, save_tiny_nemotron
+from transformers import AutoModelForCausalLM
 from typesafe_sdk import Choice, Noul, Score, TypeSafeClient
 
 from model_executor.checkpoint import TOKENIZER_FILES, fetch
@@ -17,6 +19,7 @@ from runtime.systemone.prompts import canvas_probes, next_token_probes
 from runtime.systemone.schema import parse_request
 from runtime.text.tokenizer import Tokenizer
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CANVAS = Canvas(length=32, mask_id=16)  # One of SmolLM's special tokens.
 STATE = {"ticket": "The pump leaks again, and I am furious. Send a new seal today!"}
 QUESTIONS = {
@@ -45,7 +48,7 @@ def diffusion_server(nemotron):
 
 @pytest.fixture(scope="module")
 def chat_server():
-    with Server("HuggingFaceTB/SmolLM2-360M-Instruct", "--device", "cpu") as server:
+    with Server(CHAT_MODEL, "--device", "cpu") as server:
         yield server.ready()
 
 
@@ -85,21 +88,22 @@ def test_the_official_client_gets_complete_answers_beside_ordinary_chat(request,
     assert (chat.model, chat.usage.completion_tokens) == (many.model, 3)
 
 
-def test_an_ordinary_model_answers_sensibly_and_prefills_the_state_once(chat_server):
-    def colour(state):
-        colours = {
-            "type": "choice",
-            "instructions": "What colour is the car?",
-            "criteria": dict.fromkeys(["red", "blue"]),
-        }
-        return chat_server.call(
-            "/v1/systemone", BODY | {"state": state, "questions": {"q": colours}}
-        )["answers"]["q"]
-
-    assert (
-        colour("The car is red.")["probabilities"]["red"]
-        > colour("The car is blue.")["probabilities"]["red"] + 0.2
+def test_an_ordinary_model_gives_transformers_probabilities_and_prefills_the_state_once(
+    chat_server, tokenizer
+):
+    model = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    probes = next_token_probes(tokenizer, *parse_request(json.dumps(BODY).encode()))
+    desk, hurry, mood = (
+        reference_logprobs(model, probe.prompt_ids, [0])[0, probe.slots[0].label_ids]
+        for probe in probes
     )
+    answers = chat_server.call("/v1/systemone", BODY)["answers"]
+    assert answers["desk"]["probabilities"]["parts"] == pytest.approx(
+        desk.softmax(0)[0].item(), abs=1e-3
+    )
+    assert answers["hurry"]["noul"] == pytest.approx(hurry.softmax(0)[0].item(), abs=1e-3)
+    assert answers["mood"]["x_label_mass"] == pytest.approx(mood.exp().sum().item(), abs=1e-3)
+    assert answers["desk"]["x_label_mass"] > 0.5  # The prompt does get it to answer with a label.
 
     chat_server.open("/flush_cache")
     usage = chat_server.call("/v1/systemone", BODY | {"state": "word " * 200})["usage"]

@@ -6,7 +6,7 @@ import pytest
 from scheduler.config import SchedulerConfig
 from scheduler.requests import RequestSpec
 from scheduler.scheduler import Scheduler
-from scheduler.step_plan import NO_TOKEN, PADDING_PAGE, PADDING_ROW, StepResult
+from scheduler.step_plan import NO_SNAPSHOT, NO_TOKEN, PADDING_PAGE, PADDING_ROW, StepResult
 
 STOP = 0
 
@@ -30,6 +30,7 @@ class FakeDevice:
     def __init__(self, config, page_count):
         self.config, self.page_count = config, page_count
         self.cache, self.pages, self.length, self.limit, self.last = {}, {}, {}, {}, {}
+        self.snapshots = {}
         self.computed = 0
         self.rng = random.Random(0)
 
@@ -43,11 +44,12 @@ class FakeDevice:
         assert self.writers.setdefault(slot, row) == row, "two requests share a slot"
         self.cache[slot] = token
 
+    def read(self, row, length):
+        return [self.cache[self.slot(row, position)] for position in range(length)]
+
     def sample(self, row):
         self.length[row] += 1
-        self.last[row] = next_token(
-            [self.cache[self.slot(row, p)] for p in range(self.length[row])]
-        )
+        self.last[row] = next_token(self.read(row, self.length[row]))
         return self.last[row]
 
     def run(self, plan):
@@ -61,9 +63,16 @@ class FakeDevice:
             self.length[new.row], self.limit[new.row] = new.length - 1, new.max_length - 1
         for new in plan.new_pages:
             self.pages[new.row][new.index] = new.page
+        restored = {new.row: self.snapshots.get(new.snapshot, []) for new in plan.admissions}
         for chunk in plan.chunks:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self.write(chunk.row, position, token)
+            if self.config.snapshots and chunk.row in restored:
+                assert restored[chunk.row] == self.read(chunk.row, chunk.start), "wrong snapshot"
+            for length, slot in chunk.snapshots.items():
+                if slot != NO_SNAPSHOT:
+                    assert slot in self.config.snapshot_slots
+                    self.snapshots[slot] = self.read(chunk.row, length)
         for row in plan.decode_rows:
             accepted = self.rng.randint(1, width)
             for offset, position in enumerate(range(self.length[row], self.length[row] + width)):
@@ -114,6 +123,7 @@ def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
         pool,
         seed % 5 > 0,
         draft_steps=rng.choice([0, 0, 1, 5]),
+        snapshots=rng.choice([0, 0, 1, 3]) * (seed % 5 > 0),
     )
     loop, specs, aborted = Loop(config, page_count), [], set()
     stems = [rng.choices(range(1, 9), k=pool) for _ in range(2)]
@@ -166,6 +176,28 @@ def test_requests_that_arrive_together_prefill_their_common_prefix_once():
         loop.scheduler.add(RequestSpec(index, list(range(1, 42)), 1))
     loop.drain()
     assert [loop.finished[index].cached_tokens for index in range(3)] == [0, 40, 40]
+
+
+def test_with_convolution_state_a_burst_waits_a_step_for_its_snapshot():
+    loop = Loop(SchedulerConfig(8, 512, 4, 256, snapshots=8), 99)
+    prompts = [[1] * 21] * 3 + [[2] * 12 + [token] * 5 for token in (3, 4, 5, 6)]
+    for index, prompt in enumerate(prompts):
+        loop.scheduler.add(RequestSpec(index, prompt, 1))
+    loop.drain()
+    assert [loop.finished[index].cached_tokens for index in range(7)] == [0, 20, 20, 0, 0, 12, 12]
+
+
+def test_with_convolution_state_a_conversation_takes_one_snapshot_a_turn():
+    loop, chats = (
+        Loop(SchedulerConfig(4, 512, 4, 256, snapshots=8), 400),
+        [[i] * 9 for i in range(4)],
+    )
+    for turn in range(4):
+        for index, chat in enumerate(chats):
+            loop.scheduler.add(RequestSpec(number := 4 * turn + index, list(chat), 10))
+            loop.drain()
+            assert loop.finished[number].cached_tokens == (16 * turn - 8 if turn else 0)
+            chat += loop.outputs[number] + [7] * 6
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():
