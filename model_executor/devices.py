@@ -40,10 +40,10 @@ def activate(device: torch.device, local_ranks: int) -> Kernels:
             raise StartupError(
                 f"CUDA needs {package}: install the `cuda` extra, or use --device cpu"
             )
-    from model_executor.kernels.triton.suite import TritonKernels
-
     torch.set_num_threads(1)
     torch.cuda.set_device(device)
     # The default stream cannot be captured, and a second stream would cost cuBLAS a workspace.
     torch.cuda.set_stream(torch.cuda.Stream(device))
+    from model_executor.kernels.triton.suite import TritonKernels
+
     return TritonKernels()

@@ -5,12 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from model_executor.kernels.triton.blocks import ceil_div
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 BLOCK = 1024
 
 
 @triton.jit
 def _silu_and_mul(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -22,5 +24,5 @@ def _silu_and_mul(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_and_mul[(rows, ceil_div(width, BLOCK))](gate_up, out, width, BLOCK)
+    _silu_and_mul[(rows, ceil_div(width, BLOCK))](gate_up, out, width, BLOCK, launch_pdl=OVERLAP)
     return out

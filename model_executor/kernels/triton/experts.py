@@ -8,6 +8,7 @@ from torch import Tensor
 
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.routing import Routes, route
 from model_executor.models.spec import Routing
 
@@ -43,6 +44,7 @@ def _expert_product(
     BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
 ):  # fmt: skip
     """One row of `out` for each pair. GATED reads its token's row, else the pair's own."""
+    await_inputs()
     experts = tl.arange(0, BLOCK_EXPERTS)
     counts = tl.load(counts_ptr + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(counts, BLOCK_PAIRS)
@@ -83,6 +85,7 @@ def _weighted_sum(
     results_ptr, weights_ptr, shared_ptr, out_ptr,
     HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < HIDDEN
@@ -113,7 +116,7 @@ def expert_product(
         x, weights, out, routes.counts, routes.pairs, tokens,
         experts, outputs, inputs, gated, top_k, block_for(experts),
         tiling.pairs, tiling.outputs, tiling.inputs,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=OVERLAP,
     )  # fmt: skip
     return out
 
@@ -135,5 +138,13 @@ def mix_experts(
     activated = expert_product(x, experts.gate_up, routes, first, gated=True)
     results = expert_product(activated, experts.down, routes, second, gated=False)
     _weighted_sum[(tokens, ceil_div(hidden, SUM_BLOCK))](
-        results, routes.weights, shared, out, hidden, routing.top_k, SUM_BLOCK, num_warps=2
+        results,
+        routes.weights,
+        shared,
+        out,
+        hidden,
+        routing.top_k,
+        SUM_BLOCK,
+        num_warps=2,
+        launch_pdl=OVERLAP,
     )

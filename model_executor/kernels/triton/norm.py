@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def _rms_norm(
     x_ptr, residual_ptr, weight_ptr, out_ptr, eps, scale,
     X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -40,6 +42,16 @@ def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scal
     block = block_for(width)
     warps = min(max(block // 512, 1), 16)
     _rms_norm[(rows,)](
-        x, residual, weight, out, eps, scale, x.stride(0), width, block, num_warps=warps
+        x,
+        residual,
+        weight,
+        out,
+        eps,
+        scale,
+        x.stride(0),
+        width,
+        block,
+        num_warps=warps,
+        launch_pdl=OVERLAP,
     )
     return out

@@ -10,6 +10,7 @@ from torch import Tensor
 from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
 from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.softmax import (
     LOG2_E,
     NO_SCORE,
@@ -53,6 +54,7 @@ def _attend(
     CAUSAL: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     kv_head, row_block = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     item = tl.program_id(1)
     fields = items_ptr + item * ITEM_FIELDS
@@ -122,6 +124,7 @@ def _merge_splits(
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     tile, row = tl.program_id(0), tl.program_id(1)
     first_item, end_item = tl.load(first_items_ptr + tile), tl.load(first_items_ptr + tile + 1)
     token = tl.load(starts_ptr + tile) + row // HEADS
@@ -170,12 +173,13 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
             kv_heads, group, dim, tail, cache.keys.shape[2], heads.window, tiles.width, extent,
             not tiles.bidirectional, launch.rows, launch.keys,
             block_for(dim, at_least=16), block_for(tail, at_least=16),
-            num_warps=launch.warps, num_stages=launch.stages,
+            num_warps=launch.warps, num_stages=launch.stages, launch_pdl=OVERLAP,
         )  # fmt: skip
         if spare_items:
             _merge_splits[(tile_count, tile_rows, ceil_div(dim, MERGE_DIMS))](
                 out, partials, log_sums, tiles.starts, plan.first_items,
                 heads.query_heads, dim, tiles.width, 16, MERGE_DIMS, num_warps=2,
+                launch_pdl=OVERLAP,
             )  # fmt: skip
 
     return attend

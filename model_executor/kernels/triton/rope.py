@@ -6,6 +6,7 @@ from torch import Tensor
 
 from model_executor.batch import Tokens
 from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kv_cache import LayerCache
 
 HEAD_BLOCK = 16
@@ -24,6 +25,7 @@ def _rope_and_store(
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     pairs = tl.arange(0, BLOCK)[None, :]
@@ -70,6 +72,7 @@ def rope_and_store(
     _rope_and_store[(count, ceil_div(heads, HEAD_BLOCK))](
         qkv, tokens.positions, tokens.slots, cos_sin, cache.keys, cache.values, qk_norm, eps,
         heads - 2 * kv_heads, kv_heads, dim // 2, page_size, HEAD_BLOCK, block_for(dim // 2),
+        launch_pdl=OVERLAP,
     )  # fmt: skip
 
 
@@ -99,6 +102,7 @@ def _rope_and_store_latent(
     HEADS: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, LATENT_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
     if tl.program_id(1) > 0:
@@ -132,5 +136,5 @@ def rope_and_store_latent(
         query_rope, latent, tokens.positions, tokens.slots, cos_sin, cache.keys, norm, eps,
         query_rope.stride(0), query_rope.stride(1), latent.stride(0),
         heads, len(norm), dim // 2, interleaved,
-        HEAD_BLOCK, block_for(len(norm)), block_for(dim // 2),
+        HEAD_BLOCK, block_for(len(norm)), block_for(dim // 2), launch_pdl=OVERLAP,
     )  # fmt: skip

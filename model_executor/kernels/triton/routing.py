@@ -9,6 +9,7 @@ from torch import Tensor
 
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.models.spec import Routing
 
 INF = tl.constexpr(float("inf"))
@@ -46,6 +47,7 @@ def _route(
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     token = tl.program_id(0)
     experts = tl.arange(0, BLOCK_EXPERTS)
     exists = experts < EXPERTS
@@ -97,5 +99,6 @@ def route(logits: Tensor, is_real: Tensor, routing: Routing, experts: ExpertWeig
         count, local, routing.top_k,
         routing.biased_sigmoid, routing.normalize, routing.groups, routing.top_groups,
         block_for(count), block_for(routing.top_k), block_for(routing.groups), num_warps=1,
+        launch_pdl=OVERLAP,
     )  # fmt: skip
     return routes

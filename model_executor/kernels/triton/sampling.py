@@ -10,6 +10,7 @@ from torch import Tensor
 
 from model_executor import table_layout as layout
 from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 TEMPERATURE = tl.constexpr(layout.TEMPERATURE)
 TOP_P = tl.constexpr(layout.TOP_P)
@@ -98,6 +99,7 @@ def _find_thresholds(
     logits_ptr, table_ptr, rows_ptr, positions_ptr, thresholds_ptr, table_stride,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     index = tl.program_id(0)
     logits = logits_ptr + index.to(tl.int64) * VOCAB
     row = table_ptr + tl.load(rows_ptr + index) * table_stride
@@ -150,6 +152,7 @@ def _draw_in_blocks(
     logits_ptr, table_ptr, rows_ptr, positions_ptr, thresholds_ptr, best_ptr, winners_ptr,
     table_stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     block, index = tl.program_id(0), tl.program_id(1)
     row = table_ptr + tl.load(rows_ptr + index) * table_stride
     position = tl.load(positions_ptr + index)
@@ -169,6 +172,7 @@ def _draw_in_blocks(
 def _pick_winners(
     best_ptr, winners_ptr, out_ptr, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
 ):
+    await_inputs()
     index = tl.program_id(0)
     blocks = tl.arange(0, BLOCK)
     block = tl.argmax(tl.load(best_ptr + index * BLOCKS + blocks, blocks < BLOCKS, -INF), 0)
@@ -183,6 +187,12 @@ def sample(logits: Tensor, table: Tensor, rows: Tensor, positions: Tensor, out: 
     thresholds, best = logits.new_empty(count), logits.new_empty(count, blocks)
     winners = out.new_empty(count, blocks)
     inputs = (logits, table, rows, positions, thresholds)
-    _find_thresholds[(count,)](*inputs, table.stride(0), vocab, SEARCH_BLOCK, num_warps=16)
-    _draw_in_blocks[(blocks, count)](*inputs, best, winners, table.stride(0), vocab, DRAW_BLOCK)
-    _pick_winners[(count,)](best, winners, out, vocab, blocks, block_for(blocks), num_warps=1)
+    _find_thresholds[(count,)](
+        *inputs, table.stride(0), vocab, SEARCH_BLOCK, num_warps=16, launch_pdl=OVERLAP
+    )
+    _draw_in_blocks[(blocks, count)](
+        *inputs, best, winners, table.stride(0), vocab, DRAW_BLOCK, launch_pdl=OVERLAP
+    )
+    _pick_winners[(count,)](
+        best, winners, out, vocab, blocks, block_for(blocks), num_warps=1, launch_pdl=OVERLAP
+    )

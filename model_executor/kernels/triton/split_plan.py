@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_executor.kernels.reference.paged_attention import QueryTiles
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 # An item: first token, tokens, table row, first position, first key, end key, items of its tile.
 ITEM_FIELDS = tl.constexpr(8)
@@ -40,6 +41,7 @@ def _plan_splits(
     starts_ptr, token_rows_ptr, positions_ptr, items_ptr, first_items_ptr, tile_count, spare_items,
     WINDOW: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     tile = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
     # Each program works out the run length and its own first item, so that none waits for another.
@@ -87,6 +89,14 @@ def plan_splits(tiles: QueryTiles, window: int | None, spare_items: int) -> Spli
         tiles.starts.new_empty(count + 1),
     )
     _plan_splits[(count,)](
-        tiles.starts, tiles.token_rows, tiles.positions, *plan, count, spare_items, window, BLOCK
+        tiles.starts,
+        tiles.token_rows,
+        tiles.positions,
+        *plan,
+        count,
+        spare_items,
+        window,
+        BLOCK,
+        launch_pdl=OVERLAP,
     )
     return plan

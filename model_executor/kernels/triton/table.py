@@ -7,6 +7,7 @@ from torch import Tensor
 from model_executor import table_layout as layout
 from model_executor.batch import Tokens
 from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from scheduler import step_plan
 
 LENGTH = tl.constexpr(layout.LENGTH)
@@ -58,6 +59,7 @@ def prepare_tokens(
 def _advance(
     table_ptr, rows_ptr, sampled_ptr, table_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
+    await_inputs()
     first = tl.program_id(0) * WIDTH
     row = tl.load(rows_ptr + first)
     if row == PADDING_ROW:
@@ -78,5 +80,12 @@ def _advance(
 
 def advance(table: Tensor, rows: Tensor, sampled: Tensor, width: int) -> None:
     _advance[(len(rows) // width,)](
-        table, rows, sampled, table.stride(0), width, block_for(width), num_warps=1
+        table,
+        rows,
+        sampled,
+        table.stride(0),
+        width,
+        block_for(width),
+        num_warps=1,
+        launch_pdl=OVERLAP,
     )
