@@ -6,5 +6,6 @@ class RequestError(Exception):
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(f"{param}: {message}" if param else message)
+        self.problem = message
         self.param = param
         self.status = status

@@ -293,7 +293,8 @@ class Scheduler:
 
     def _release(self, request: _Request) -> None:
         confirmed = request.prefilled
-        if confirmed == request.prefill_end and not request.spec.canvas:  # Its KV saw the future.
+        # A canvas's KV saw later tokens, so only a read's prompt is kept.
+        if confirmed == request.prefill_end and not request.spec.canvas:
             # No model has read the last token, and a draft may not have read the one before.
             confirmed = max(
                 confirmed, len(request.token_ids) - (2 if self._config.draft_steps else 1)

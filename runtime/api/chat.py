@@ -7,6 +7,7 @@ import msgspec
 
 from runtime.api.fields import TopLogprobs, parse_fields, require_tokenizer
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
+from runtime.api.reads import refuse_misplaced_read
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 
@@ -65,6 +66,7 @@ class ChatCall(OpenAICall):
 
 async def prepare_chat(front_end: FrontEnd, fields: Mapping[str, Any]) -> ChatCall:
     body = parse_fields(fields, _Body)
+    refuse_misplaced_read(fields, "vllm_xargs")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
     for index, message in enumerate(body.messages):

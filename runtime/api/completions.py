@@ -5,6 +5,7 @@ from typing import Any
 
 from runtime.api.fields import TopLogprobs, as_prompts, check_sequence_count, parse_fields, tokenize
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
+from runtime.api.reads import refuse_misplaced_read
 from runtime.front_end import FrontEnd
 
 
@@ -45,6 +46,7 @@ class CompletionCall(OpenAICall):
 
 async def prepare_completion(front_end: FrontEnd, fields: Mapping[str, Any]) -> CompletionCall:
     body = parse_fields(fields, _Body)
+    refuse_misplaced_read(fields, "vllm_xargs")
     prompts, _ = as_prompts(body.prompt, "prompt")
     check_sequence_count(len(prompts) * (body.n or 1), "prompt")
     return CompletionCall(

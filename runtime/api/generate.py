@@ -18,7 +18,7 @@ from runtime.api.fields import (
     parse_fields,
     tokenize,
 )
-from runtime.api.reads import parse_read
+from runtime.api.reads import parse_read, refuse_misplaced_read
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation, Job
@@ -122,6 +122,7 @@ class GenerateCall:
 
 async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> GenerateCall:
     body = parse_fields(fields, _Body)
+    refuse_misplaced_read(fields, NAMES.read)
     for name in (*_SamplingParams.__struct_fields__, "max_tokens", "seed"):
         if fields.get(name) is not None:
             raise RequestError("sampling settings belong in sampling_params", name)

@@ -18,6 +18,13 @@ class _ReadFields(msgspec.Struct, forbid_unknown_fields=True):
     diffusion_pinned: list[Any] | None = None
 
 
+def refuse_misplaced_read(fields: Mapping[str, Any], place: str) -> None:
+    """Ignored, these would turn a read into ordinary generation without a word."""
+    for name in (*_ReadFields.__struct_fields__, "vllm_xargs", "extra_args"):
+        if name != place and fields.get(name):
+            raise RequestError(f"on this route a read's fields belong in {place}", name)
+
+
 def parse_read(extra: Mapping[str, Any] | None, field: str) -> SeededRead | None:
     """`extra` is the object that the client sent under `field`."""
     if not extra:
@@ -32,6 +39,8 @@ def parse_read(extra: Mapping[str, Any] | None, field: str) -> SeededRead | None
     if fields.diffusion_seed_canvas is None:
         if fields.diffusion_read_only:
             raise RequestError("needs diffusion_seed_canvas", f"{field}.diffusion_read_only")
+        if fields.diffusion_canvas_length is not None:
+            raise RequestError("needs diffusion_seed_canvas", f"{field}.diffusion_canvas_length")
         return None
     if not fields.diffusion_read_only:
         raise RequestError("needs diffusion_read_only", f"{field}.diffusion_seed_canvas")

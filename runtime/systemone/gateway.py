@@ -22,16 +22,18 @@ async def decide(
         probes = await tokenizer.off_loop(next_token_probes, tokenizer, state, questions)
     else:
         probes = await tokenizer.off_loop(canvas_probes, tokenizer, state, questions, canvas)
-    results = await generate(
-        {
-            "input_ids": [probe.prompt_ids for probe in probes],
-            "sampling_params": [_sampling_params(probe) for probe in probes],
-            "return_logprob": True,
-            "token_ids_logprob": [
-                sorted({i for s in p.slots for i in s.label_ids}) for p in probes
-            ],
-        }
-    )
+    body = {
+        "input_ids": [probe.prompt_ids for probe in probes],
+        "sampling_params": [_sampling_params(probe) for probe in probes],
+        "return_logprob": True,
+        "token_ids_logprob": [sorted({i for s in p.slots for i in s.label_ids}) for p in probes],
+    }
+    try:
+        results = await generate(body)
+    except RequestError as error:
+        if error.param != "input_ids":
+            raise
+        raise RequestError(f"with its questions, {error.problem}", "state") from error
     answers = {}
     for probe, result in zip(probes, results, strict=True):
         meta = result["meta_info"]

@@ -1,6 +1,6 @@
 """From questions to token ids: a prompt, perhaps a canvas, and where each label is to be read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from model_executor.models.spec import Canvas
@@ -9,6 +9,7 @@ from runtime.systemone.schema import Noul, Question, SchemaError
 from runtime.text.tokenizer import Tokenizer
 
 DEFAULT_INSTRUCTIONS = "Which of these describes the state best?"
+FORM_REQUEST = "Reply with a line for each question: its number, then its letter, Yes or No."
 
 
 class Slot(NamedTuple):
@@ -25,73 +26,79 @@ class Probe(NamedTuple):
     slots: list[Slot]
 
 
+class _Prompts:
+    """User messages that all start with the state, so that it is encoded and prefilled once."""
+
+    def __init__(self, tokenizer: Tokenizer, state: str) -> None:
+        before, self.reply_start = tokenizer.chat_frame("model")
+        if self.reply_start.rstrip().endswith("<think>"):
+            raise RequestError("its chat template forces reasoning before any answer", "model")
+        self._tokenizer = tokenizer
+        self._state_ids = tokenizer.encode_quoted(before, f"State:\n{state}", "", "state")
+
+    def asking(self, *paragraphs: str) -> list[int]:
+        text = "".join(f"\n\n{paragraph}" for paragraph in paragraphs)
+        return self._state_ids + self._tokenizer.encode_quoted(
+            "", text, self.reply_start, "questions"
+        )
+
+
 def next_token_probes(
     tokenizer: Tokenizer, state: str, questions: Sequence[Question]
 ) -> list[Probe]:
-    """One for each question. They all start with the state, so it is prefilled once."""
-    opening = tokenizer.chat_frame()[1]
-    if opening.rstrip().endswith("<think>"):
-        raise RequestError(
-            "this model's chat template forces reasoning, so it cannot start with a label"
-        )
-    probes = []
+    """One for each question."""
+    prompts, probes = _Prompts(tokenizer, state), []
+    gap = " " if prompts.reply_start.endswith(":") else ""
     for question in questions:
-        label = "yes or no" if isinstance(question.asked, Noul) else "the letter of the best option"
-        request = f"{_describe(question, 'Question')}\nAnswer with {label}."
-        slot = Slot(question, 0, _label_ids(tokenizer, question, opening, ""))
-        probes.append(Probe(_prompt(tokenizer, state, request), None, [slot]))
+        label = "Yes or No" if isinstance(question.asked, Noul) else "the letter of the best option"
+        prompt_ids = prompts.asking(f"{_describe(question, 'Question')}\nAnswer with {label}.")
+        slot = Slot(question, 0, _label_ids(tokenizer, question, prompts.reply_start, gap))
+        probes.append(Probe(prompt_ids, None, [slot]))
     return probes
 
 
 def canvas_probes(
     tokenizer: Tokenizer, state: str, questions: Sequence[Question], canvas: Canvas
 ) -> list[Probe]:
-    """As few as hold the questions in order. The form is a line each: its number and a mask."""
-    if tokenizer.eos_token_id is None:
-        raise RequestError("the tokenizer has no end-of-sequence token to close a canvas with")
-    probes, remaining = [], list(questions)
-    while remaining:
-        form, seed, slots = "", [], list[Slot]()
-        for number, question in enumerate(remaining, start=1):
-            stem = f"{form}\n{number}:" if form else f"{number}:"
-            before = tokenizer.encode_plain(stem)
-            if len(before) + 2 > canvas.length:  # The label and the end-of-sequence token.
-                break
-            slots.append(Slot(question, len(before), _label_ids(tokenizer, question, stem, " ")))
-            form, seed = (
-                f"{stem} {next(iter(question.alternatives))}",
-                [*before, slots[-1].label_ids[0]],
-            )
-        if not slots or any(seed[slot.position] != slot.label_ids[0] for slot in slots):
-            raise SchemaError(("questions", remaining[0].name), "its answer does not fit a canvas")
-        for slot in slots:
-            seed[slot.position] = canvas.mask_id
-        seed += [tokenizer.eos_token_id] + [tokenizer.pad_token_id] * (
-            canvas.length - len(seed) - 1
-        )
+    """As few as hold the questions, in order."""
+    prompts, probes = _Prompts(tokenizer, state), []
+    while questions:
+        seed, slots = _fill_canvas(tokenizer, questions, canvas)
         listed = (
             _describe(slot.question, f"Question {n}") for n, slot in enumerate(slots, start=1)
         )
-        request = _paragraphs(
-            [*listed, "Reply with a line for each question: its number, a colon and one label."]
-        )
-        probes.append(Probe(_prompt(tokenizer, state, request), seed, slots))
-        del remaining[: len(slots)]
+        probes.append(Probe(prompts.asking(*listed, FORM_REQUEST), seed, slots))
+        questions = questions[len(slots) :]
     return probes
 
 
-def _prompt(tokenizer: Tokenizer, state: str, request: str) -> list[int]:
-    text = _paragraphs([f"State:\n{state}", request])
-    return tokenizer.encode_quoted(text, "state")
+def _fill_canvas(
+    tokenizer: Tokenizer, questions: Sequence[Question], canvas: Canvas
+) -> tuple[list[int], list[Slot]]:
+    """A numbered line with a mask for each of the first questions, then the end and padding."""
+    if tokenizer.eos_token_id is None:
+        raise RequestError("its tokenizer has no end-of-sequence token to close a canvas", "model")
+    lines, seed, slots = list[str](), list[int](), list[Slot]()
+    for number, question in enumerate(questions, start=1):
+        stem = "\n".join([*lines, f"{number}:"])
+        stem_ids = tokenizer.encode_plain(stem)
+        # A line must leave room for its label and the end, and not merge with the line before.
+        if len(stem_ids) + 2 > canvas.length or stem_ids[: len(seed)] != seed:
+            break
+        slots.append(Slot(question, len(stem_ids), _label_ids(tokenizer, question, stem, " ")))
+        lines.append(f"{number}: {next(iter(question.alternatives))}")
+        seed = [*stem_ids, slots[-1].label_ids[0]]
+    if not slots:
+        raise SchemaError(("questions", questions[0].name), "its answer does not fit a canvas")
+    for slot in slots:
+        seed[slot.position] = canvas.mask_id
+    padding = [tokenizer.pad_token_id] * (canvas.length - len(seed) - 1)
+    return [*seed, tokenizer.eos_token_id, *padding], slots
 
 
 def _describe(question: Question, title: str) -> str:
-    lines = [f"{label}. {text}" if text else label for label, text in question.alternatives.items()]
+    lines = [f"{label}. {text}" for label, text in question.alternatives.items() if text]
     return "\n".join([f"{title}: {question.instructions or DEFAULT_INSTRUCTIONS}", *lines])
-
-
-def _paragraphs(texts: Iterable[str]) -> str:
-    return "\n\n".join(texts)
 
 
 def _label_ids(tokenizer: Tokenizer, question: Question, stem: str, gap: str) -> list[int]:
@@ -100,9 +107,7 @@ def _label_ids(tokenizer: Tokenizer, question: Question, stem: str, gap: str) ->
     for label in question.alternatives:
         *start, last = tokenizer.encode_plain(stem + gap + label)
         if start != before or last in ids:
-            location = ("questions", question.name)
-            raise SchemaError(
-                location, f"the label {label!r} is not one token in this model's vocabulary"
-            )
+            message = f"the label {label!r} is not one token in this model's vocabulary"
+            raise SchemaError(("questions", question.name), message)
         ids.append(last)
     return ids

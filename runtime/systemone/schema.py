@@ -8,6 +8,9 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from runtime.errors import RequestError
+
+MAX_BODY_BYTES = 4 * 2**20
 MAX_QUESTIONS = 64
 MAX_ALTERNATIVES = len(ascii_uppercase)
 
@@ -16,13 +19,20 @@ Location = tuple[str | int, ...]
 
 # What this server does not do, with the values, beside null, that ask for nothing.
 REFUSED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "assets": ("images are not supported", ({},)),
+    "assets": ("images are not supported", ({}, [])),
     "images": ("images are not supported", ([],)),
     "think": ("thinking is not supported", (0,)),
+    "thinking": ("thinking is not supported", (False,)),
+    "enable_thinking": ("thinking is not supported", (False,)),
+    "reasoning_effort": ("thinking is not supported", ("none",)),
+    "stream": ("answers are not streamed", (False,)),
     "steps": ("multi-step reads are not supported", (1,)),
     "samples": ("each question is read once", (1, "auto")),
     "temperature": ("probabilities are the model's own", ()),
-    "chat_template_kwargs": ("thinking is always off", ({}, {"enable_thinking": False})),
+    "chat_template_kwargs": (
+        "thinking is always off",
+        ({}, {"enable_thinking": False}, {"thinking": False}),
+    ),
     "prompt_format_version": ("this server has its own prompts", ()),
     "return_prompt_token_ids": ("prompt ids are not returned", (False,)),
 }
@@ -72,10 +82,15 @@ class Question(NamedTuple):
 
 def parse_request(raw: bytes) -> tuple[str, list[Question]]:
     """The state as text, and the questions in order."""
+    if len(raw) > MAX_BODY_BYTES:
+        raise RequestError(f"the body exceeds this route's {MAX_BODY_BYTES} bytes", status=413)
     try:
-        fields = msgspec.json.decode(raw, type=dict[str, Any])
+        return _parse(msgspec.json.decode(raw, type=dict[str, Any]))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SchemaError((), f"the body is not a JSON object: {error}", "json_invalid") from error
+
+
+def _parse(fields: dict[str, Any]) -> tuple[str, list[Question]]:
     for name, (reason, inactive) in REFUSED.items():
         if fields.get(name) not in (None, *inactive):
             raise SchemaError((name,), reason)
@@ -91,7 +106,7 @@ def _question(name: str, fields: Any) -> Question:
     instructions = _as_text(asked.instructions)
     if isinstance(asked, Noul):
         criteria = asked.criteria or _NoulCriteria()
-        alternatives = {"yes": _as_text(criteria.true), "no": _as_text(criteria.false)}
+        alternatives = {"Yes": _as_text(criteria.true), "No": _as_text(criteria.false)}
         if not (instructions + "".join(alternatives.values())).strip():
             raise SchemaError(location, "a noul question needs instructions or criteria")
         return Question(name, asked, instructions, alternatives)

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from distributed.errors import StartupError
 from runtime.errors import RequestError
 
 Result = TypeVar("Result")
+CHARACTERS_PER_TOKEN = 8  # More than nearly any text has.
+CUT_TOKENS = 16  # More than cutting a text short can add.
 _PLACEHOLDER = "LOCKSTEP_MESSAGE"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the code points from 256 up.
@@ -45,10 +48,13 @@ class Tokenizer:
         )
         added = inner.added_tokens_decoder
         self.special_ids = {*inner.all_special_ids, *(i for i in added if added[i].special)}
-        # Added tokens that are more than a character or a run of spaces steer the model.
-        self._controls = {i: added[i].content for i in added if len(added[i].content.strip()) > 1}
+        # What steers the model: special tokens, and added ones beyond a character or some spaces.
+        self._controls = {
+            i: token.content
+            for i, token in added.items()
+            if token.special or len(token.content.strip()) > 1
+        }
         self._context_length = context_length
-        self._most_characters = context_length * max(map(len, inner.get_vocab()))
         # Decoders trim the start of a text, so each token is decoded after this one.
         self._anchor = inner.encode("a", add_special_tokens=False)
         self._anchor_length = len(self._decode([]))
@@ -63,36 +69,32 @@ class Tokenizer:
         return await self.off_loop(self._encode, texts, field, True)
 
     async def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        return await self.off_loop(lambda: self.encode_plain(self._render(messages), "messages"))
+        return await self.off_loop(
+            lambda: self.encode_plain(self._render(messages, "messages"), "messages")
+        )
 
     def encode_plain(self, text: str, field: str = "text") -> list[int]:
         return self._encode([text], field, add_special_tokens=False)[0]
 
-    def chat_frame(self) -> tuple[str, str]:
+    def chat_frame(self, field: str) -> tuple[str, str]:
         """The text before and after a lone user message, up to the reply, with thinking off."""
         message = {"role": "user", "content": _PLACEHOLDER}
-        before, _, after = self._render([message], enable_thinking=False).partition(_PLACEHOLDER)
-        return before, after
-
-    def encode_quoted(self, text: str, field: str) -> list[int]:
-        """A lone user message, in which whatever looks like a control token is spelled out."""
-        before, after = self.chat_frame()
-        ids = self.encode_plain(before + text + after, field)
-        opening, closing = (
-            sum(i in self._controls for i in self.encode_plain(t)) for t in (before, after)
-        )
-        controls = [index for index, token_id in enumerate(ids) if token_id in self._controls]
-        quoted = set(controls[opening : len(controls) - closing])
-        spelled = {ids[index]: self._controls[ids[index]] for index in quoted}
-        letters = {
-            i: [j for c in name for j in self.encode_plain(c)] for i, name in spelled.items()
-        }
-        ids = [j for index, i in enumerate(ids) for j in (letters[i] if index in quoted else [i])]
-        if len(ids) >= self._context_length:
+        parts = self._render([message], field, enable_thinking=False).split(_PLACEHOLDER)
+        if len(parts) != 2:
             raise RequestError(
-                f"{len(ids)} tokens do not fit the context length, {self._context_length}", field
+                "the chat template does not hold a message's text exactly once", field
             )
-        return ids
+        return parts[0], parts[1]
+
+    def encode_quoted(self, before: str, text: str, after: str, field: str) -> list[int]:
+        """All three as one text, but any control token within `text` is spelled out."""
+        ids = self.encode_plain(before + text + after, field)
+        opening, closing = (self._count_controls(part) for part in (before, after))
+        controls = [index for index, token_id in enumerate(ids) if token_id in self._controls]
+        quoted, spell = set(controls[opening : len(controls) - closing]), cache(self._spell)
+        return [
+            j for index, i in enumerate(ids) for j in (spell(i, field) if index in quoted else [i])
+        ]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text. It may be only a part of a character."""
@@ -103,19 +105,42 @@ class Tokenizer:
     def _encode(
         self, texts: Sequence[str], field: str, add_special_tokens: bool
     ) -> list[list[int]]:
-        if (longest := max(map(len, texts))) > self._most_characters:
-            raise RequestError(f"{longest} characters cannot fit the context length", field)
+        for text in texts:
+            self._refuse_if_overlong(text, field)
         encoded = self._inner(list(texts), add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
 
-    def _render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def _refuse_if_overlong(self, text: str, field: str) -> None:
+        """Try ever longer starts of a huge text, so that refusing it costs no more than one fit."""
+        size = CHARACTERS_PER_TOKEN * self._context_length
+        while size < len(text):
+            if (
+                len(self._inner(text[:size], verbose=False)["input_ids"])
+                > self._context_length + CUT_TOKENS
+            ):
+                limit = self._context_length
+                raise RequestError(
+                    f"{len(text)} characters cannot fit the context length, {limit} tokens", field
+                )
+            size *= 2
+
+    def _count_controls(self, text: str) -> int:
+        return sum(token_id in self._controls for token_id in self.encode_plain(text))
+
+    def _spell(self, token_id: int, field: str) -> list[int]:
+        name = self._controls[token_id]
+        if any(map(self._count_controls, name)):
+            raise RequestError(f"{name!r} is a special token that cannot be written as text", field)
+        return [i for character in name for i in self.encode_plain(character)]
+
+    def _render(self, messages: list[dict[str, Any]], field: str, **variables: Any) -> str:
         if self._inner.chat_template is None:
-            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+            raise RequestError("this model has no chat template", field)
         try:
             render = self._inner.apply_chat_template
             return str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
         except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"the chat template refused them: {error}", "messages") from error
+            raise RequestError(f"the chat template failed: {error}", field) from error
 
     def _decode(self, token_ids: list[int]) -> str:
         ids = self._anchor + token_ids

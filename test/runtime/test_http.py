@@ -230,6 +230,7 @@ BAD_REQUESTS = [
     (COMPLETIONS, {"prompt": ["a"] * 100, "n": 100}, "prompt", "8192 allowed"),
     (COMPLETIONS, {"prompt": "a", "prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
     ("/generate", {"text": "a", "temperature": 0}, "temperature", "belong in sampling_params"),
+    (COMPLETIONS, {"prompt": "a", "diffusion_read_only": 1}, "diffusion_read_only", "vllm_xargs"),
     ("/generate", {"input_ids": [-1]}, "input_ids", "outside the vocabulary"),
     ("/generate", {"text": "a", "input_ids": [1]}, "text", "exactly one"),
     ("/generate", {"text": ["a"], "sampling_params": [{}, {}]}, "sampling_params", "2 entries"),

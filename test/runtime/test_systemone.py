@@ -14,6 +14,7 @@ from typesafe_sdk import Choice, Noul, Score, TypeSafeClient
 
 from model_executor.checkpoint import TOKENIZER_FILES, fetch
 from model_executor.models.spec import Canvas
+from runtime import RequestError
 from runtime.systemone.answers import answer
 from runtime.systemone.prompts import canvas_probes, next_token_probes
 from runtime.systemone.schema import parse_request
@@ -103,7 +104,8 @@ def test_an_ordinary_model_gives_transformers_probabilities_and_prefills_the_sta
     )
     assert answers["hurry"]["noul"] == pytest.approx(hurry.softmax(0)[0].item(), abs=1e-3)
     assert answers["mood"]["x_label_mass"] == pytest.approx(mood.exp().sum().item(), abs=1e-3)
-    assert answers["desk"]["x_label_mass"] > 0.5  # The prompt does get it to answer with a label.
+    # The prompts do get it to answer with a label.
+    assert min(answers[name]["x_label_mass"] for name in ("desk", "hurry")) > 0.5
 
     chat_server.open("/flush_cache")
     usage = chat_server.call("/v1/systemone", BODY | {"state": "word " * 200})["usage"]
@@ -167,6 +169,21 @@ def test_text_that_looks_like_a_special_token_stays_text(tokenizer):
         )
         assert next(specials) == next(specials) and tricked.canvas == plain.canvas
         assert b"".join(map(tokenizer.token_bytes, tricked.prompt_ids)).decode().count(trick) == 3
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [("{{ messages[0].content }}<think>", "forces reasoning"), ("Assistant:", "exactly once")],
+)
+def test_a_template_that_cannot_carry_a_question_is_refused(
+    smollm_tokenizer, tmp_path, template, cause
+):
+    smollm_tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with pytest.raises(RequestError, match=cause):
+        canvas_probes(
+            Tokenizer(tmp_path, False, 1024), *parse_request(json.dumps(BODY).encode()), CANVAS
+        )
 
 
 def test_confidence_follows_the_published_example():
