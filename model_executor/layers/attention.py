@@ -25,9 +25,9 @@ class Attention:
             Part.of_heads(f"{name}.k_proj", spec.kv_heads, kv_heads, dim),
             Part.of_heads(f"{name}.v_proj", spec.kv_heads, kv_heads, dim),
         ]
-        self._qkv = column_parallel(weights, hidden, projections, spec.qkv_bias)
+        self._qkv = column_parallel(context, hidden, projections, spec.qkv_bias)
         out = Part.of_heads(f"{name}.o_proj", spec.query_heads, query_heads, dim)
-        self._out = row_parallel(weights, out, hidden, spec.out_bias)
+        self._out = row_parallel(context, out, hidden, spec.out_bias)
         self._qk_norm = weights.allocate(2, dim) if spec.qk_norm else None
         if self._qk_norm is not None:
             weights.bind(f"{name}.q_norm.weight", (dim,), self._qk_norm[0], kind="norm")

@@ -68,7 +68,7 @@ class Experts:
     def _mix(self, x: Tensor, is_real: Tensor, out: Tensor) -> None:
         """`out` may be `x`, so only the last bank writes to it."""
         logits = x.new_empty(len(x), len(self._router), dtype=torch.float32)
-        self._kernels.project(x, self._router, logits)
+        self._kernels.linear(x, self._router, logits)
         so_far = self._shared(x) if self._shared else None
         for bank in self._banks:
             total = out if bank is self._banks[-1] else torch.empty_like(x)

@@ -37,16 +37,16 @@ class LatentAttention:
             rank = spec.query_rank
             query = Part.whole(f"{name}.q_a_proj", rank)
             self._query_norm = weights.whole(f"{name}.q_a_layernorm.weight", rank, kind="norm")
-            self._query_up = column_parallel(weights, rank, [per_head("q_b_proj", query_dim)])
+            self._query_up = column_parallel(context, rank, [per_head("q_b_proj", query_dim)])
         latent = Part.whole(f"{name}.kv_a_proj_with_mqa", spec.latent_dim + spec.rope_dim)
-        self._down = column_parallel(weights, hidden, [query, latent])
+        self._down = column_parallel(context, hidden, [query, latent])
         self._down_sizes = [len(query.span), latent.size]
         self._norm = weights.whole(f"{name}.kv_a_layernorm.weight", spec.latent_dim, kind="norm")
         up = per_head("kv_b_proj", spec.nope_dim + spec.value_dim)
-        self._up = column_parallel(weights, spec.latent_dim, [up])
+        self._up = column_parallel(context, spec.latent_dim, [up])
         by_head = self._up.weight.view(self._heads, -1, spec.latent_dim)
         self._key_up, self._value_up = by_head[:, : spec.nope_dim], by_head[:, spec.nope_dim :].mT
-        self._out = row_parallel(weights, per_head("o_proj", spec.value_dim), hidden)
+        self._out = row_parallel(context, per_head("o_proj", spec.value_dim), hidden)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         spec, kernels, exchange = self._spec, self._context.kernels, batch.exchange

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model_executor.weights import Weights
+from model_executor.kernels.reference.suite import Kernels
+from model_executor.layers.context import LayerContext
 
 
 class Part(NamedTuple):
@@ -28,21 +29,27 @@ class Part(NamedTuple):
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    kernels: Kernels
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self.bias is None:
-            return torch.mm(x, self.weight.T, out=out)
+            return self.kernels.linear(x, self.weight, out)
         return torch.addmm(self.bias, x, self.weight.T, out=out)
+
+    def gated(self, x: Tensor) -> Tensor:
+        """The first half of the outputs, activated, times the second."""
+        if self.bias is None:
+            return self.kernels.gated_linear(x, self.weight)
+        return self.kernels.silu_and_mul(self(x))
 
 
 def column_parallel(
-    weights: Weights, inputs: int, parts: Sequence[Part], bias: bool = False
+    context: LayerContext, inputs: int, parts: Sequence[Part], bias: bool = False
 ) -> Linear:
     """Several layers over the same input, fused, each split by its outputs."""
-    sizes = [len(part.span) for part in parts]
-    linear = Linear(
-        weights.allocate(sum(sizes), inputs), weights.allocate(sum(sizes)) if bias else None
-    )
+    weights, sizes = context.weights, [len(part.span) for part in parts]
+    biases = weights.allocate(sum(sizes)) if bias else None
+    linear = Linear(weights.allocate(sum(sizes), inputs), biases, context.kernels)
     for part, rows in zip(parts, linear.weight.split(sizes), strict=True):
         weights.bind(f"{part.name}.weight", (part.size, inputs), rows, part.span)
     if linear.bias is not None:
@@ -51,12 +58,15 @@ def column_parallel(
     return linear
 
 
-def row_parallel(weights: Weights, part: Part, outputs: int, bias: bool = False) -> Linear:
+def row_parallel(context: LayerContext, part: Part, outputs: int, bias: bool = False) -> Linear:
     """A layer split by its inputs. The ranks' results must be summed, so only one has the bias."""
+    weights = context.weights
     weight = weights.allocate(outputs, len(part.span))
     weights.bind(f"{part.name}.weight", (outputs, part.size), weight, range(outputs), part.span)
     if bias and part.span.start == 0:
-        return Linear(weight, weights.whole(f"{part.name}.bias", outputs, kind="bias"))
+        return Linear(
+            weight, weights.whole(f"{part.name}.bias", outputs, kind="bias"), context.kernels
+        )
     if bias:
         weights.expect(f"{part.name}.bias", (outputs,))
-    return Linear(weight, None)
+    return Linear(weight, None, context.kernels)

@@ -18,15 +18,14 @@ class MlpShard:
         gate, up, down = (
             Part(f"{name}.{x}_proj", spec.width, span) for x in ("gate", "up", "down")
         )
-        self._gate_up = column_parallel(weights, hidden, [gate, up], spec.bias)
-        self._down = row_parallel(weights, down, hidden, spec.bias)
-        self._kernels = context.kernels
+        self._gate_up = column_parallel(context, hidden, [gate, up], spec.bias)
+        self._down = row_parallel(context, down, hidden, spec.bias)
         self._scale = (
             weights.whole(f"{name}.global_scale", 1, kind="norm") if spec.learned_scale else None
         )
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = self._down(self._kernels.silu_and_mul(self._gate_up(x)), out)
+        out = self._down(self._gate_up.gated(x), out)
         return out if self._scale is None else out.mul_(self._scale)
 
 

@@ -14,7 +14,7 @@ class RelativeBiasProjection:
     ) -> None:
         weights, features = context.weights, Part.of_heads(f"{name}.r_proj", heads, own, spec.dim)
         self._spec = spec
-        self._features = column_parallel(weights, context.model.hidden_size, [features])
+        self._features = column_parallel(context, context.model.hidden_size, [features])
         self._by_distance = weights.whole(
             f"{name}.rel_logits_proj.proj", spec.dim, spec.extent, kind="matrix"
         )

@@ -46,10 +46,10 @@ class Vocabulary:
     def logits(self, hidden: Tensor, group: RankSet, out: Tensor) -> None:
         """Fill the float32 `out`, [rows, vocabulary], alike on every rank of the group."""
         if self._shard.parts == 1:
-            self._kernels.project(hidden, self._head, out)
+            self._kernels.linear(hidden, self._head, out)
         else:
             own = out.new_empty(len(out), self._rows)
-            self._kernels.project(hidden, self._head, own)
+            self._kernels.linear(hidden, self._head, own)
             shards = group.all_gather(own).split(len(out))
             room = (max(out.shape[1] - index * self._rows, 0) for index in range(len(shards)))
             torch.cat([part[:, :size] for part, size in zip(shards, room, strict=True)], 1, out=out)

@@ -33,6 +33,7 @@ def assert_within_half_precision(model, dtype, prompts, results):
         ("wide_dense", "float16", "triton"),
         ("wide_moe", "bfloat16", "flashinfer"),
         ("wide_mla", "bfloat16", "triton"),
+        ("inkling", "bfloat16", "triton"),
     ],
 )
 def test_half_precision_is_as_accurate_as_transformers(tiny, family, dtype, backend):

@@ -110,7 +110,10 @@ FAMILIES = {
     ),
     "deepseek_v3": ("DeepseekV3", DEEPSEEK | {"q_lora_rank": 48, "n_shared_experts": 1}),
     # Two layers with real head sizes, which take the same kernels as real models on a GPU.
-    "wide_dense": ("Qwen3", {"head_dim": 128, "hidden_size": 256, "initializer_range": 0.06}),
+    "wide_dense": (
+        "Qwen3",
+        {"head_dim": 128, "hidden_size": 256, "intermediate_size": 3072, "initializer_range": 0.06},
+    ),
     "wide_moe": (
         "Qwen3Moe",
         QWEN3_MOE

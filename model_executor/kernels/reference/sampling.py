@@ -1,4 +1,4 @@
-"""Logits, and counter-based sampling from them.
+"""Counter-based sampling.
 
 A draw is the argmax of the logits plus Gumbel noise that depends only on the request's seed, the
 position and the token id. So every rank draws the same token, whatever else is in the batch.
@@ -12,11 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executor import table_layout as layout
-
-
-def project(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
-    """`hidden @ weight.T` into the float32 `out`."""
-    out.copy_(hidden @ weight.T)
 
 
 def sample(logits: Tensor, table: Tensor, rows: Tensor, positions: Tensor, out: Tensor) -> None:

@@ -5,6 +5,7 @@ from model_executor.kernels.reference import (
     convolution,
     experts,
     latent_prefill,
+    linear,
     norm,
     paged_attention,
     rope,
@@ -18,10 +19,11 @@ class Kernels:
     advance = staticmethod(table.advance)
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
     convolve = staticmethod(convolution.convolve)
+    gated_linear = staticmethod(linear.gated_linear)
+    linear = staticmethod(linear.linear)
     mix_experts = staticmethod(experts.mix_experts)
     plan_paged_attention = staticmethod(paged_attention.plan_paged_attention)
     prepare_tokens = staticmethod(table.prepare_tokens)
-    project = staticmethod(sampling.project)
     rms_norm = staticmethod(norm.rms_norm)
     rope_and_store = staticmethod(rope.rope_and_store)
     rope_and_store_latent = staticmethod(rope.rope_and_store_latent)

@@ -14,7 +14,7 @@ _ENABLED = tl.constexpr(OVERLAP)
 
 @triton.jit
 def await_inputs():
-    """Wait until the previous kernel has finished, and let the next one start launching."""
+    """Let the next kernel start launching, and wait until the previous one has finished."""
     if _ENABLED:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()

@@ -3,7 +3,6 @@
 Rows branch on their own settings, so one graph serves greedy and filtered requests alike.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,13 +25,6 @@ INF = tl.constexpr(float("inf"))
 MAX_BISECTIONS = tl.constexpr(64)
 SEARCH_BLOCK = 8192
 DRAW_BLOCK = 2048
-
-
-def project(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
-    if hidden.dtype == torch.float32:
-        torch.mm(hidden, weight.T, out=out)
-    else:
-        torch.mm(hidden, weight.T, out_dtype=torch.float32, out=out)
 
 
 @triton.jit

@@ -27,8 +27,30 @@ def test_activation_matches_the_reference(bench, width):
 def test_projection_keeps_float32(bench):
     hidden, weight = bench.random(3, 64), bench.random(1001, 64)
     out = torch.empty(3, 1001, device=bench.device)
-    bench.triton.project(hidden, weight, out)
+    bench.triton.linear(hidden, weight, out)
     torch.testing.assert_close(out, hidden.float() @ weight.float().T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bench", [torch.bfloat16, torch.float16], indirect=True)
+@pytest.mark.parametrize(("outputs", "inputs"), [(14336, 4096), (3648, 2048), (128, 2048)])
+def test_skinny_products_match_the_reference(bench, outputs, inputs):
+    from model_executor.kernels.triton.linear import choose_tiling
+
+    gate_up = bench.random(2 * outputs, inputs, scale=inputs**-0.5)
+    for rows in (1, 5, 16):
+        x = bench.random(rows, inputs + 16)[:, 16:]
+        assert (choose_tiling(x, outputs) is not None) == (
+            torch.cuda.get_device_capability() >= (9, 0)
+        )
+        exact = x.float() @ gate_up.float().T
+        bench.assert_close(
+            bench.triton.gated_linear(x, gate_up), bench.reference.silu_and_mul(exact)
+        )
+        out = bench.unwritten(rows + 1, outputs).float()
+        bench.triton.linear(x, gate_up[:outputs], out[:rows])
+        torch.testing.assert_close(out[:rows], exact[:, :outputs], atol=1e-3, rtol=0)
+        assert out[rows].isnan().all()
 
 
 def scattered_tokens(bench, dim):

@@ -1,0 +1,85 @@
+"""Matrix products: our own kernel for a few rows, in the shapes where it beats cuBLAS."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.kernels.triton.activation import silu_and_mul
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
+
+MOST_ROWS = 16
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    inputs: int
+
+
+def choose_tiling(x: Tensor, outputs: int) -> Tiling | None:
+    """As measured within whole decode steps on an H100. None where cuBLAS is as fast.
+
+    cuBLAS wins on deep, narrow matrices by splitting the inputs, which this kernel does not.
+    """
+    rows, inputs = x.shape
+    if rows > MOST_ROWS or x.element_size() != 2 or not OVERLAP:
+        return None
+    if 5120 <= outputs <= 16384 and inputs <= 4096:
+        tiling = Tiling(64, 128)
+    elif 2560 <= outputs < 5120 and inputs <= 2048:
+        tiling = Tiling(32, 256)
+    elif outputs <= 256 and inputs <= 2048:
+        tiling = Tiling(16, 256)
+    else:
+        return None
+    return None if outputs % tiling.outputs or inputs % tiling.inputs else tiling
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _skinny_product(
+    x_ptr, weight_ptr, out_ptr, row_count,
+    X_STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
+):  # fmt: skip
+    await_inputs()
+    rows, inputs = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_IN)[None, :]
+    outputs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
+    x_ptrs = x_ptr + rows * X_STRIDE + inputs
+    weight_ptrs = weight_ptr + outputs[:, None] * INPUTS + inputs
+    result = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)
+    up = tl.zeros_like(result)
+    for start in range(0, INPUTS, BLOCK_IN):
+        x = tl.trans(tl.load(x_ptrs + start, rows < row_count, 0.0))
+        result = tl.dot(tl.load(weight_ptrs + start), x, result)
+        if GATED:
+            up = tl.dot(tl.load(weight_ptrs + OUTPUTS * INPUTS + start), x, up)
+    if GATED:
+        result *= tl.sigmoid(result) * up
+    tl.store(out_ptr + rows * OUTPUTS + outputs[None, :], tl.trans(result), rows < row_count)
+
+
+def _launch(x: Tensor, weight: Tensor, out: Tensor, tiling: Tiling, gated: bool) -> Tensor:
+    outputs = out.shape[1]
+    _skinny_product[(outputs // tiling.outputs,)](
+        x, weight, out, len(x), x.stride(0), outputs, x.shape[1], gated, MOST_ROWS, *tiling,
+        num_stages=4, launch_pdl=OVERLAP,
+    )  # fmt: skip
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    if tiling := choose_tiling(x, len(weight)):
+        out = x.new_empty(len(x), len(weight)) if out is None else out
+        return _launch(x, weight, out, tiling, gated=False)
+    if out is not None and out.dtype != x.dtype:
+        return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+    return torch.mm(x, weight.T, out=out)
+
+
+def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
+    width = len(gate_up) // 2
+    if tiling := choose_tiling(x, width):
+        return _launch(x, gate_up, x.new_empty(len(x), width), tiling, gated=True)
+    return silu_and_mul(torch.mm(x, gate_up.T))
