@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -32,10 +33,18 @@ def fetch(model_path: str, patterns: list[str]) -> Path:
         return folder.absolute()
     if folder.exists() or model_path.startswith(("/", ".", "~")):
         raise StartupError(f"{model_path!r} is not a folder")
-    from huggingface_hub import snapshot_download  # Slow to import, and not needed for a folder.
+    # Slow to import, and not needed for a folder.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowDownloadBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
 
     try:
-        return Path(snapshot_download(model_path, allow_patterns=patterns))
+        return Path(
+            snapshot_download(model_path, allow_patterns=patterns, tqdm_class=SlowDownloadBar)
+        )
     except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
         cause = " ".join(str(error).split())
         raise StartupError(

@@ -77,18 +77,12 @@ class FrontEnd:
         for request in requests:
             specs.append(self._limits.check(request, self._next_id, self._seeds.getrandbits(64)))
             self._next_id += request.choices
-        job, by_group, tokenizer = Job(), defaultdict(list), self.tokenizer
+        job, by_group = Job(), defaultdict(list)
         for request, spec in zip(requests, specs, strict=True):
             route = self._router.assign(request.prompt_ids, request.choices, request.group)
             by_group[route.group].append((spec, request.choices))
             for request_id in range(spec.id, spec.id + request.choices):
-                text = (
-                    None
-                    if tokenizer is None
-                    else TextStream(
-                        tokenizer, request.stop, request.keep_stop, request.skip_special_tokens
-                    )
-                )
+                text = self._text_stream(request)
                 self._live[request_id] = Generation(job, request_id, route, request, text)
         for group, submitted in by_group.items():
             link.send(group, Submit(submitted))
@@ -165,6 +159,13 @@ class FrontEnd:
             self.tokenizer = await in_thread(
                 Tokenizer, folder, flags.trust_remote_code, context_length
             )
+
+    def _text_stream(self, request: GenerationRequest) -> TextStream | None:
+        if self.tokenizer is None:
+            return None
+        return TextStream(
+            self.tokenizer, request.stop, request.keep_stop, request.skip_special_tokens
+        )
 
     def _on_progress(self, tokens: list[Progress]) -> None:
         for progress in tokens:

@@ -64,6 +64,7 @@ def test_poisoned_buffers_leave_live_kv_and_convolution_state_untouched(tiny, de
         **buckets,
     )
     model = executor.models[0]
+    captured = [(part.buffers.inputs, part.buffers.workspace) for part in executor.passes.values()]
     pools = [tensor.zero_() for cache in model.caches for tensor in cache]
     prompts = random_prompts(5, 3, 4, 2)
     admit = prefill(prompts, [[1], [2], [3], [pages]])
@@ -71,9 +72,11 @@ def test_poisoned_buffers_leave_live_kv_and_convolution_state_untouched(tiny, de
 
     def step_with_poison(plan, rows):
         """Only `rows` may change, and each owns the page of its own number."""
-        for part in executor.passes.values():
-            part.buffers.inputs.fill_(1)
-            part.buffers.workspace.fill_(torch.nan)
+        for part, (inputs, workspace) in zip(executor.passes.values(), captured, strict=True):
+            # A real graph would go on reading the old tensors if these were ever replaced.
+            assert part.buffers.inputs is inputs and part.buffers.workspace is workspace
+            inputs.fill_(1)
+            workspace.fill_(torch.nan)
         tensors = [*pools, model.context.conv_states.pool]
         before = [tensor.clone() for tensor in tensors]
         token_ids = run_step(executor, plan).token_ids

@@ -4,6 +4,7 @@ import pytest
 import torch
 from in_process import prefill, run_step, start
 from oracle import random_prompts, reference_logprobs
+from tiny_models import VOCAB
 
 from model_executor.attention import planner
 from scheduler.step_plan import PrefillChunk, StepPlan
@@ -59,3 +60,33 @@ def test_a_long_latent_prefix_is_expanded_a_round_at_a_time(tiny, monkeypatch):
     assert (
         reference_logprobs(tiny("deepseek_v2").model, prompt, output).argmax(-1).tolist() == output
     )
+
+
+def test_every_runner_samples_from_the_one_logits_buffer_that_the_plans_size(tiny):
+    draft = {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": tiny("llama").path,
+    }
+    flags = {
+        "device": "cpu",
+        "graph_backend": "static",
+        "max_total_tokens": 64,
+        "speculative_num_steps": 2,
+    }
+    executor, _ = start(
+        tiny("mixtral").path, cuda_graph_bs=[1, 3], cuda_graph_bs_prefill=[4], **draft, **flags
+    )
+    assert {name: plan.logits_rows for name, plan in executor.plans.items()} == {
+        "verify": 9,
+        "draft": 3,
+        "draft_extend": 6,
+        "prefill": 4,
+        "draft_prefill": 4,
+    }
+    assert executor.logits.shape == (9, VOCAB)
+    for name in ("verify", "draft", "draft_extend"):
+        logits = executor.passes[name].runner.replay(3).logits
+        assert (logits.data_ptr(), len(logits)) == (
+            executor.logits.data_ptr(),
+            executor.plans[name].logits_rows,
+        )
