@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 POLL_SECONDS = 0.25
@@ -16,7 +17,9 @@ def _exit_with_launcher(launcher: int, folder: Path) -> None:
     # as soon as the thread that started us ended.
     while os.getppid() == launcher:
         time.sleep(POLL_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)
+    # Renamed first, so that no rank can add a socket meanwhile. A peer may have got there before.
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(folder.with_suffix(".ended")))
     os._exit(1)
 
 

@@ -23,7 +23,8 @@ def main(rank: int, folder: Path) -> None:
     except StartupError as error:
         front_end.send(Failed(f"rank {rank}: {error}" if rank else str(error)))
     except Exception as error:
-        logger.exception("Rank %d failed", rank)
+        if folder.exists():  # If not, the launcher is gone, and this error only follows from that.
+            logger.exception("Rank %d failed", rank)
         summary = str(error).strip().partition("\n")[0]
         front_end.send(Failed(f"rank {rank} failed with {type(error).__name__}: {summary}"))
     # The launcher ends every rank. Exiting first would bury the cause under the peers' errors.
