@@ -106,7 +106,7 @@ def test_ranks_and_sockets_go_with_the_launcher(tiny, when, number, code):
     with Server(tiny("llama").path, *TWO_GROUPS) as server:
         if when == "serving":
             server.ready()
-        within_seconds(60, lambda: len(server.ranks) == 2 and server.ranks[1].cmdline()[-1] == "1")
+        within_seconds(60, lambda: [rank.cmdline()[-1:] for rank in server.ranks] == [["0"], ["1"]])
         ranks = server.ranks
         sockets = Path(ranks[0].cmdline()[-2])
         server.process.send_signal(number)

@@ -48,7 +48,7 @@ class Server:
     @property
     def ranks(self):
         children = psutil.Process(self.process.pid).children()
-        return sorted(children, key=lambda child: child.cmdline()[-1])
+        return sorted(children, key=lambda child: child.cmdline()[-1:])  # Empty during exec.
 
     def ready(self):
         within_seconds(500, lambda: " at http://" in self.log or self.process.poll() is not None)
