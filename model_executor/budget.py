@@ -11,10 +11,12 @@ MIB = 2**20
 PEAK_FRACTION = 0.9  # Of the card, with everything counted.
 # Kernels that load later, and fragmentation.
 MARGIN_BYTES = 192 * MIB
-# The driver's own memory for one layer of one graph, measured on an H100.
+# Allowances. The totals that they give were checked against one rank's real pool on an H100.
+# The driver's own memory for one layer of one graph.
 GRAPH_BYTES_PER_LAYER = MIB // 16
-# The CUDA context with cuBLAS and FlashInfer, and an NCCL communicator, measured on an H100.
+# The CUDA context with cuBLAS and FlashInfer.
 CONTEXT_BYTES = 800 * MIB
+# One NCCL communicator. This one is a guess that no measurement has checked.
 COMMUNICATOR_BYTES = 300 * MIB
 
 
