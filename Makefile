@@ -4,7 +4,7 @@ VENV ?= .venv
 # The release that the tests run on. pyproject.toml states the supported range.
 TORCH ?= torch==2.13.0
 
-EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+EXTRAS := bench,dev,ray$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 

@@ -80,10 +80,13 @@ class StepRecord(msgspec.Struct, frozen=True, array_like=True):
 class Agreement:
     """A leader's link to the other leaders. It runs on the host and never waits for a device."""
 
-    def __init__(self, group: int, addresses: Sequence[str]) -> None:
-        self.inbox: Inbox[StepRecord] = Inbox(addresses[group], StepRecord)
-        self._peers: Outbox[StepRecord] = Outbox(*addresses[:group], *addresses[group + 1 :])
-        self._group = group
+    def __init__(
+        self, inbox: Inbox[StepRecord], addresses: Sequence[str], secret: str | None
+    ) -> None:
+        """`addresses` has the inbox of each leader that takes part, this one's included."""
+        self.inbox = inbox
+        self._group = group = addresses.index(inbox.address)
+        self._peers = Outbox[StepRecord](secret, *addresses[:group], *addresses[group + 1 :])
         self._group_count = len(addresses)
         self.steps = 0  # Agreed so far.
         # A peer that has heard from everyone may already be one step ahead.

@@ -1,13 +1,21 @@
 """Process groups and the collectives that run on them: NCCL on CUDA, gloo on the CPU."""
 
+import ipaddress
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from distributed.network import Rendezvous, split_address
 from distributed.topology import Topology
+
+# Far beyond the watchdog, which is the one that can name the rank at fault.
+LONGEST_WAIT = timedelta(hours=2)
 
 # torch 2.13 renamed these two and deprecated the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -44,39 +52,61 @@ class RankSet:
         _reduce_scatter(part, whole, group=self.process_group)
         return part
 
+    def share(self, value: int) -> list[int]:
+        """Every member's `value`. None returns before all have called, so it is a barrier too."""
+        return self.all_gather(torch.tensor([value])).tolist()
+
 
 @dataclass(frozen=True)
 class ProcessGroups:
-    world: RankSet = RankSet()
+    world: RankSet = RankSet()  # This replica's ranks.
     attention: RankSet = RankSet()
-    host: RankSet = RankSet()  # Every rank, over gloo, for start-up decisions.
-
-    def share(self, value: int) -> list[int]:
-        """Every rank's `value`. No rank returns before all have called, so it is a barrier too."""
-        return self.host.all_gather(torch.tensor([value])).tolist()
+    host: RankSet = RankSet()  # Every replica's ranks, over gloo, for start-up decisions.
 
 
-def join_process_groups(
-    topology: Topology, rank: int, rendezvous: str, device: torch.device, shares_card: bool
-) -> ProcessGroups:
-    size = topology.tp_size
-    if size == 1:
-        return ProcessGroups()
-    # All ranks are on one node, so nothing needs to listen beyond it.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    if shares_card:
-        # NCCL refuses two ranks on one card unless they seem to be on different hosts.
-        os.environ["NCCL_HOSTID"] = f"lockstep-rank-{rank}"
-        os.environ["NCCL_IB_DISABLE"] = "1"
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=size)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    world = RankSet(rank, size, dist.new_group(backend=backend))
-    if topology.dp_size == 1:
-        attention = world
-    elif topology.attn_tp_size == 1:
-        attention = RankSet()
+def join_ranks(rank: int, count: int, rendezvous: Rendezvous) -> RankSet:
+    """Every rank of the launch, over gloo."""
+    if count == 1:
+        return RankSet()
+    # Left to themselves, gloo and NCCL would listen on whatever the host's name resolves to.
+    interface = _interface_of(rendezvous.network.host)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    timeout = timedelta(seconds=rendezvous.timeout)
+    store: Store
+    if rendezvous.network.folder is not None:
+        store = FileStore(rendezvous.place, count)
     else:
-        own_group, _ = dist.new_subgroups(topology.attn_tp_size, backend=backend)
-        attention = RankSet(*topology.placement(rank).attention, own_group)
-    return ProcessGroups(world, attention, RankSet(rank, size, dist.group.WORLD))
+        listener = rendezvous.listener.detach() if rendezvous.listener else None
+        host, port = split_address(rendezvous.place)
+        store = TCPStore(host, port, count, rank == 0, timeout, master_listen_fd=listener)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+    # A group of its own, since a wait for another rank's weights may outlast that timeout.
+    return RankSet(rank, count, dist.new_group(timeout=LONGEST_WAIT))
+
+
+def form_groups(
+    host: RankSet, topology: Topology, device: torch.device, shares_cards: bool
+) -> ProcessGroups:
+    if shares_cards:
+        # NCCL refuses two ranks on one card unless they seem to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"lockstep-rank-{host.index}"
+        os.environ["NCCL_IB_DISABLE"] = "1"
+
+    def neighbours(size: int) -> RankSet:
+        if size == 1:
+            return RankSet()
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        own_group, _ = dist.new_subgroups(size, backend=backend, timeout=LONGEST_WAIT)
+        return RankSet(host.index % size, size, own_group)
+
+    world = neighbours(topology.tp_size)
+    attention = world if topology.dp_size == 1 else neighbours(topology.attn_tp_size)
+    return ProcessGroups(world, attention, host)
+
+
+def _interface_of(host: str) -> str:
+    if ipaddress.ip_address(host).is_loopback:
+        return "lo"
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, own in interfaces if any(one.address == host for one in own))

@@ -5,8 +5,12 @@ from typing import NamedTuple
 import msgspec
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 class Shard(NamedTuple):
@@ -21,18 +25,34 @@ class Shard(NamedTuple):
         start = self.part * size + min(self.part, extra)
         return range(start * unit, (start + size + (self.part < extra)) * unit)
 
+    def equal_share(self, total: int) -> int:
+        """For a gather, which needs equal parts. The last may then end with padding."""
+        return ceil_div(total, self.parts)
+
     def width_span(self, width: int) -> range:
         """Cut at multiples of 8 where it can be: fast kernels need rows of whole 16-byte words."""
         return self.span(width, 8 if width % 8 == 0 and width >= 8 * self.parts else 1)
 
 
 class Topology(msgspec.Struct, frozen=True):
-    """`dp_size` and `ep_size` each divide `tp_size`, once the flags have been checked."""
+    """`dp_size` and `ep_size` each divide `tp_size`, once the flags have been checked.
+
+    They describe one replica. Ranks and groups are numbered on through the further replicas.
+    """
 
     tp_size: int = 1
     dp_size: int = 1
     ep_size: int = 1
     replicate_dense_mlp: bool = False
+    replicas: int = 1
+
+    @property
+    def rank_count(self) -> int:
+        return self.replicas * self.tp_size
+
+    @property
+    def group_count(self) -> int:
+        return self.replicas * self.dp_size
 
     @property
     def attn_tp_size(self) -> int:
@@ -42,8 +62,14 @@ class Topology(msgspec.Struct, frozen=True):
         """The ranks of an attention group. The first is its leader."""
         return range(group * self.attn_tp_size, (group + 1) * self.attn_tp_size)
 
+    def fellow_leaders(self, rank: int) -> range:
+        """The leaders of all groups in this rank's replica."""
+        first = rank - rank % self.tp_size
+        return range(first, first + self.tp_size, self.attn_tp_size)
+
     def placement(self, rank: int) -> "Placement":
-        width_parts = self.tp_size // self.ep_size
+        """Within the rank's own replica."""
+        rank, width_parts = rank % self.tp_size, self.tp_size // self.ep_size
         world = Shard(rank, self.tp_size)
         return Placement(
             group=rank // self.attn_tp_size,

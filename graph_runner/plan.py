@@ -36,15 +36,21 @@ class CapturePlan(msgspec.Struct, frozen=True):
 
 
 class RunnerCounters(msgspec.Struct):
-    """All but the last count only the rounds in which this group had real rows."""
+    """The first three count only the rounds in which this group had real rows."""
 
     replays: dict[int, int] = {}  # by bucket
     batch_sizes: dict[int, int] = {}  # by real size
     eager_steps: int = 0
     busiest_sizes: dict[int, int] = {}  # by the size that the bucket had to hold, in any group
+    # Summed over all replays, in the bucket's own unit.
+    real_size: int = 0
+    padded_size: int = 0
 
     def count(self, batch_size: int, busiest_size: int, bucket: int | None) -> None:
         self.busiest_sizes[busiest_size] = self.busiest_sizes.get(busiest_size, 0) + 1
+        if bucket is not None:
+            self.real_size += batch_size
+            self.padded_size += bucket
         if not batch_size:
             return
         self.batch_sizes[batch_size] = self.batch_sizes.get(batch_size, 0) + 1

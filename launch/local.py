@@ -1,5 +1,7 @@
 """Rank processes on this machine."""
 
+import asyncio
+import json
 import os
 import shutil
 import signal
@@ -7,63 +9,83 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from distributed.errors import StartupError
+from distributed.network import Contact, Network
+from launch.launcher import Launcher, Seat
 
 # A Unix socket's whole path must fit in 107 bytes.
 LONGEST_TEMPORARY_PATH = 70
 
 
-def private_folder() -> Path:
-    """A new folder for the ranks' sockets, which only this user can open."""
-    if len(os.fsencode(parent := tempfile.gettempdir())) > LONGEST_TEMPORARY_PATH:
-        raise StartupError(f"{parent} is too long a path for sockets; set TMPDIR to a shorter one")
-    return Path(tempfile.mkdtemp(prefix="lockstep-"))
+class RankProcesses:
+    """`on_exit` is called on the running loop, with the cause, for a rank that ends by itself."""
 
-
-class LocalRanks:
-    """Runs `entry_point(rank, folder)` in one process per rank, and removes `folder` after them.
-
-    `entry_point` is "module:function". `on_exit(rank, cause)` is called, from another thread, for a
-    rank that ends by itself.
-    """
-
-    def __init__(
-        self, entry_point: str, folder: Path, count: int, on_exit: Callable[[int, str], None]
-    ) -> None:
-        self._folder = folder
-        self._stopping = False
+    def __init__(self, on_exit: Callable[[str], None]) -> None:
+        self._loop = asyncio.get_running_loop()
         self._on_exit = on_exit
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._stopping = False
+
+    def start(self, entry_point: str, contact: Contact, ranks: Iterable[int]) -> None:
         command = [sys.executable, "-P", "-m", "launch.rank_process", str(os.getpid()), entry_point]
         # Ranks import the same code as this process, whatever their working directory holds.
         import_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        self._processes = [
-            subprocess.Popen(
-                [*command, str(folder), str(rank)],
-                stdin=subprocess.DEVNULL,
+        for rank in ranks:
+            process = subprocess.Popen(
+                [*command, contact.address, str(rank)],
+                stdin=subprocess.PIPE,  # For the secret: anyone can read a command line.
                 env={**os.environ, "PYTHONPATH": import_path},
                 start_new_session=True,  # Ctrl-C is for this process to handle.
             )
-            for rank in range(count)
-        ]
-        for rank in range(count):
-            threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
+            self._processes.append(process)
+            secret = json.dumps(contact.secret).encode()
+            threading.Thread(target=self._watch, args=(process, rank, secret), daemon=True).start()
 
     def stop(self) -> None:
-        """End every rank. They keep nothing worth saving, and a kill cannot get stuck."""
+        """Ranks keep nothing worth saving, and a kill cannot get stuck."""
         self._stopping = True
         for process in self._processes:
             process.kill()
         for process in self._processes:
             process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _watch(self, rank: int) -> None:
-        code = self._processes[rank].wait()
+    def _watch(self, process: subprocess.Popen[bytes], rank: int, secret: bytes) -> None:
+        process.communicate(secret)
+        code = process.returncode
+        if code < 0:
+            cause = f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})"
+        else:
+            cause = f"rank {rank} exited with code {code}"
         if not self._stopping:
-            if code < 0:
-                self._on_exit(rank, f"was killed by signal {-code} ({signal.strsignal(-code)})")
-            else:
-                self._on_exit(rank, f"exited with code {code}")
+            with suppress(RuntimeError):  # The loop may have closed meanwhile.
+                self._loop.call_soon_threadsafe(self._on_exit, cause)
+
+
+class LocalLauncher(Launcher):
+    """One node, whose sockets are files in a folder that only this user can open."""
+
+    def __init__(self, seats: list[Seat], on_failure: Callable[[str], None]) -> None:
+        super().__init__(on_failure)
+        self._seats = seats
+        self._processes = RankProcesses(on_failure)
+        self._folder: str | None = None
+
+    async def place(self) -> tuple[Network, list[Seat]]:
+        if len(os.fsencode(parent := tempfile.gettempdir())) > LONGEST_TEMPORARY_PATH:
+            raise StartupError(
+                f"{parent} is too long a path for sockets; set TMPDIR to a shorter one"
+            )
+        self._folder = tempfile.mkdtemp(prefix="lockstep-")
+        return Network(folder=self._folder), self._seats
+
+    def start(self, entry_point: str, contact: Contact) -> None:
+        self._processes.start(entry_point, contact, range(len(self._seats)))
+
+    def stop(self, cause: str | None) -> None:
+        self._processes.stop()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)

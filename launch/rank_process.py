@@ -1,5 +1,6 @@
 """What a rank's process runs: the entry point, for no longer than its launcher lives."""
 
+import json
 import os
 import pkgutil
 import shutil
@@ -9,28 +10,34 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from distributed.network import Contact, Network
+
 POLL_SECONDS = 0.25
 
 
-def _exit_with_launcher(launcher: int, folder: Path) -> None:
+def _exit_with_launcher(launcher: int, contact: Contact) -> None:
     # A pipe would outlive the launcher in any process that it forked, and a death signal would come
     # as soon as the thread that started us ended.
     while os.getppid() == launcher:
         time.sleep(POLL_SECONDS)
-    # Renamed first, so that no rank can add a socket meanwhile. A peer may have got there before.
     with suppress(OSError):
-        shutil.rmtree(folder.rename(folder.with_suffix(".ended")))
+        if folder := Network.of(contact).folder:
+            # Renamed first, so that no rank can add a socket meanwhile. A peer may have been first.
+            shutil.rmtree(Path(folder).rename(f"{folder}.ended"))
     os._exit(1)
 
 
 def main() -> None:
-    launcher, entry_point, folder, rank = sys.argv[1:]
-    threading.Thread(
-        target=_exit_with_launcher, args=(int(launcher), Path(folder)), daemon=True
-    ).start()
+    launcher, entry_point, address, rank = sys.argv[1:]
+    if not (secret := sys.stdin.read()):
+        sys.exit(1)  # The launcher died before it could write.
+    contact = Contact(address, json.loads(secret))
+    threading.Thread(target=_exit_with_launcher, args=(int(launcher), contact), daemon=True).start()
     try:
-        pkgutil.resolve_name(entry_point)(int(rank), Path(folder))
+        pkgutil.resolve_name(entry_point)(int(rank), contact)
     except Exception as error:
+        if os.getppid() != int(launcher):  # This error only follows from the launcher's end.
+            _exit_with_launcher(int(launcher), contact)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.stderr.flush()
         os._exit(1)  # An orderly exit could wait for ever on a collective.

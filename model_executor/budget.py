@@ -68,7 +68,8 @@ def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
     return max(pages, 0)
 
 
-def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankBudget:
+def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget:
+    """`share` is the rank's part of its card, in bytes."""
     topology, limits, size = config.topology, config.limits, item_size(config)
     weights = workspaces = activations = rotary = states = 0
     for model in config.models:
@@ -83,13 +84,7 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
         rotary += limits.context_length * len(spec.rope.frequencies) * 8
     for name, plan in config.capture_plans().items():
         workspaces += plan.workspace_rows * config.model_of(name).spec.hidden_size * size
-    vocab_size, sampled = (
-        config.target.spec.vocab_size,
-        max(
-            limits.max_running_requests * limits.rows_per_request,
-            limits.max_canvases * limits.canvas_length,
-        ),
-    )
+    vocab_size, sampled = config.target.spec.vocab_size, limits.max_sampled_rows
     logits = config.logits_rows() * vocab_size * 4
     eager_logits = sampled * vocab_size * 4 if sampled > config.logits_rows() else 0
     communicators = (topology.tp_size > 1) + (1 < topology.attn_tp_size < topology.tp_size)
@@ -97,7 +92,6 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
     overhead = rotary + activations * size + eager_logits + bytes_needed_later(config, rank)
     overhead += CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES
     used = weights + states + logits + workspaces + overhead
-    share = card_bytes // config.gpu_ids.count(config.gpu_ids[rank])
     if config.mem_fraction_static is None:
         pool = int(share * PEAK_FRACTION) - used
         shortfall = max(-pool, 0)
@@ -107,7 +101,7 @@ def estimate_budget(config: ExecutorConfig, rank: int, card_bytes: int) -> RankB
     placement = topology.placement(rank)
     return RankBudget(
         rank=rank,
-        attn_dp_rank=placement.group,
+        attn_dp_rank=rank // topology.attn_tp_size,
         attn_tp_rank=placement.attention.part,
         moe_ep_rank=placement.experts.part,
         gpu_id=config.gpu_ids[rank],

@@ -1,7 +1,9 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub."""
 
+import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ TOKENIZER_FILES = [
 ]
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+DIGEST_SAMPLES, SAMPLE_BYTES = 64, 4096
 
 
 class _Index(msgspec.Struct):
@@ -57,6 +60,21 @@ def fetch_weights(model_path: str) -> Path:
     folder = fetch(model_path, [INDEX_FILE, SINGLE_FILE])
     missing = [os.path.relpath(path, folder) for path in weight_files(folder) if not path.exists()]
     return fetch(model_path, missing) if missing else folder
+
+
+def digest_files(folders: Sequence[Path]) -> dict[str, str]:
+    """For comparing nodes. Files are only sampled, which still tells two fine-tunes apart."""
+    digests = {}
+    for folder, owner in zip(folders, ("", "the draft's "), strict=False):
+        for path in (folder / "config.json", *weight_files(folder)):
+            if path.is_file():
+                size = path.stat().st_size
+                digest = hashlib.sha256(str(size).encode())
+                with path.open("rb") as file:
+                    for start in range(0, size, max(size // DIGEST_SAMPLES, SAMPLE_BYTES)):
+                        digest.update(os.pread(file.fileno(), SAMPLE_BYTES, start))
+                digests[owner + path.name] = digest.hexdigest()[:12]
+    return digests
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -44,7 +44,7 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     device: Literal["auto", "cuda", "cpu"]
     dtype: Literal["auto", "bfloat16", "float16", "float32"]
     attention_backend: Literal["auto", "flashinfer", "triton"]
-    gpu_ids: tuple[int, ...]  # One for each rank.
+    gpu_ids: tuple[int, ...]  # One for each rank of every replica.
     mem_fraction_static: float | None
     max_total_tokens: int | None
 
@@ -96,9 +96,7 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
             if limits.canvas_length:
                 add("canvas", buckets, limits.canvas_length, limits.max_canvases)
         if buckets := self.graphs.prefill_buckets:
-            most_sampled = {
-                "prefill": max(requests * width, limits.max_canvases * limits.canvas_length)
-            }
+            most_sampled = {"prefill": limits.max_sampled_rows}
             if self.draft:
                 most_sampled["draft_prefill"] = requests * DRAFT_EXTEND_ROWS
             for runner, sampled in most_sampled.items():

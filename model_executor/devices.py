@@ -1,39 +1,79 @@
-"""Takes this rank's device."""
+"""Takes this rank's device, and joins its peers."""
 
 import os
+import uuid
 from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from distributed.collectives import ProcessGroups, form_groups, join_ranks
 from distributed.errors import StartupError
+from distributed.network import Rendezvous
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.suite import Kernels
+from model_executor.phases import phase
 from model_executor.splitting import nearest_workable
+
+
+class Site(NamedTuple):
+    """A rank with its device and its peers, and as yet no model."""
+
+    config: ExecutorConfig  # With every `auto` decided.
+    rank: int
+    device: torch.device
+    sharers: int  # The ranks that use this card or, on the CPU, this machine.
+    kernels: Kernels
+    groups: ProcessGroups
+
+
+def open_site(config: ExecutorConfig, rank: int, rendezvous: Rendezvous) -> Site:
+    config = config.resolve_auto(has_gpu=torch.cuda.device_count() > 0)
+    with phase("Opening the device") as current:
+        device = select_device(config, rank)
+        host = join_ranks(rank, config.topology.rank_count, rendezvous)
+        if len(set(host.share(device.type == "cuda"))) > 1:
+            raise StartupError("torch sees a GPU on only some of the nodes; set --device")
+        # Measured, since two nodes or replicas may have the same card under different numbers.
+        identities = host.share(_identity(device))
+        sharers = identities.count(identities[rank])
+        kernels = _activate(device, sharers)
+        shares_cards = device.type == "cuda" and len(set(identities)) < len(identities)
+        groups = form_groups(host, config.topology, device, shares_cards)
+        current.status = f"{device}, {config.dtype}"
+    return Site(config, rank, device, sharers, kernels, groups)
 
 
 def select_device(config: ExecutorConfig, rank: int) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
-    visible = torch.cuda.device_count()
+    visible, wanted = torch.cuda.device_count(), config.gpu_ids
     if not visible:
         raise StartupError("--device cuda was asked for, but torch sees no GPU; use --device cpu")
-    if max(config.gpu_ids) >= visible:
-        shared = ",".join(
-            str(index * visible // len(config.gpu_ids)) for index in range(len(config.gpu_ids))
-        )
+    if wanted[rank] >= visible:
+        shared = ",".join(str(gpu_id * visible // (max(wanted) + 1)) for gpu_id in wanted)
         raise StartupError(
-            f"the ranks need GPUs {sorted(set(config.gpu_ids))}, but only {visible} can be seen; "
+            f"the ranks need GPUs {sorted(set(wanted))}, but only {visible} can be seen; "
             f"{nearest_workable(config.models, config.topology, visible)}; "
             f"or keep them, with --gpu-ids {shared}"
         )
-    return torch.device("cuda", config.gpu_ids[rank])
+    return torch.device("cuda", wanted[rank])
 
 
-def activate(device: torch.device, local_ranks: int) -> Kernels:
+def _identity(device: torch.device) -> int:
+    if device.type == "cuda":
+        name = str(torch.cuda.get_device_properties(device).uuid)
+    else:
+        name = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return uuid.UUID(name).int % 2**63
+
+
+def _activate(device: torch.device, sharers: int) -> Kernels:
     """Make `device` this process's own, and return the kernels that run on it."""
     if device.type == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
+            torch.set_num_threads(max(torch.get_num_threads() // sharers, 1))
         return Kernels()
     for package in ("triton", "flashinfer"):
         if find_spec(package) is None:

@@ -60,6 +60,15 @@ class Executor:
         # Those with graphs, by runner.
         self.passes = {part.runner.plan.runner: part for part in passes if part.runner}
 
+    def resolved_flags(self) -> dict[str, str]:
+        """What each `auto` became."""
+        return {
+            "device": self.config.device,
+            "dtype": self.config.dtype,
+            "graph_backend": self.config.graphs.backend,
+            "attention_backend": self._target.attention.prefill_backend,
+        }
+
     def counters(self) -> dict[str, RunnerCounters]:
         return {name: part.runner.counters for name, part in self.passes.items() if part.runner}
 

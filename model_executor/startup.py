@@ -1,21 +1,19 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from distributed.collectives import join_process_groups
 from distributed.errors import StartupError
 from graph_runner.backends import CudaGraphBackend, StaticBackend
 from graph_runner.plan import counts_tokens
-from model_executor.config import ExecutorConfig, ModelConfig
-from model_executor.devices import activate, select_device
+from model_executor.config import ModelConfig
+from model_executor.devices import Site
 from model_executor.dummy_steps import dummy_step, warm_up_steps
 from model_executor.executor import Executor
-from model_executor.kernels.reference.suite import Kernels
 from model_executor.layers.decoder import Decoder
 from model_executor.memory import count_pages
 from model_executor.phases import Phase, gib, phase
@@ -25,42 +23,29 @@ from scheduler.step_plan import StepPlan
 logger = logging.getLogger(__name__)
 
 
-def start_executor(
-    config: ExecutorConfig,
-    rank: int,
-    rendezvous: str,
-    checkpoints: Callable[[], Sequence[str | None]],
-) -> tuple[Executor, int]:
+def start_executor(site: Site, checkpoints: Sequence[str | None]) -> tuple[Executor, int]:
     """The executor, ready to serve, and its group's page count.
 
-    `checkpoints` waits for each model's folder, or None for random weights. It is called once the
-    devices are known to work, so that a refusal need not wait for a download.
+    `checkpoints` has each model's folder, or None for random weights.
     """
-    config = config.resolve_auto(has_gpu=torch.cuda.device_count() > 0)
-    with phase("Opening the device") as current:
-        device = select_device(config, rank)
-        kernels = activate(device, config.topology.tp_size)
-        shares_card = device.type == "cuda" and len(set(config.gpu_ids)) < len(config.gpu_ids)
-        groups = join_process_groups(config.topology, rank, rendezvous, device, shares_card)
-        current.status = f"{device}, {config.dtype}"
+    config = site.config
     decoders = [
-        _load(config, model, folder, rank, device, kernels)
-        for model, folder in zip(config.models, checkpoints(), strict=True)
+        _load(site, model, folder) for model, folder in zip(config.models, checkpoints, strict=True)
     ]
 
     with _allocating(
         "Warming up", "lower --chunked-prefill-size, --max-running-requests or --page-size"
     ) as current:
         backend = CudaGraphBackend() if config.graphs.backend == "cuda" else StaticBackend()
-        executor = Executor(config, decoders, groups, backend)
+        executor = Executor(config, decoders, site.groups, backend)
         current.status = f"prefill attention: {executor.models[0].attention.prefill_backend}"
-        _warm_up(executor, config.topology.placement(rank).group)
+        _warm_up(executor, config.topology.placement(site.rank).group)
 
     with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:
         static_bytes = sum(
             d.context.weights.nbytes + d.context.conv_states.pool.nbytes for d in decoders
         )
-        page_count = count_pages(config, rank, static_bytes, groups)
+        page_count = count_pages(site, static_bytes)
         for model in executor.models:
             model.allocate_cache(page_count)
         size = sum(t.nbytes for model in executor.models for cache in model.caches for t in cache)
@@ -97,20 +82,14 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     )
 
 
-def _load(
-    config: ExecutorConfig,
-    model: ModelConfig,
-    folder: str | None,
-    rank: int,
-    device: torch.device,
-    kernels: Kernels,
-) -> Decoder:
+def _load(site: Site, model: ModelConfig, folder: str | None) -> Decoder:
+    config = site.config
     name = "Loading the draft's weights" if model.is_draft else "Loading weights"
     advice = "raise --tp-size" + ", or lower --max-running-requests" * bool(model.spec.conv_taps)
     with _allocating(name, advice) as current:
-        weights = Weights(getattr(torch, config.dtype), device)
-        placement = model.placement(config.topology, rank)
-        decoder = Decoder(model.spec, config.limits, placement, weights, kernels)
+        weights = Weights(getattr(torch, config.dtype), site.device)
+        placement = model.placement(config.topology, site.rank)
+        decoder = Decoder(model.spec, config.limits, placement, weights, site.kernels)
         if folder is None:
             progress = weights.randomize()
         else:

@@ -3,8 +3,9 @@
 from argparse import Namespace
 
 from distributed.errors import StartupError
-from distributed.topology import Topology
+from distributed.topology import Topology, ceil_div
 from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_decode_buckets
+from launch.launcher import Seat
 from model_executor.checkpoint import CONFIG_FILES, fetch
 from model_executor.config import ExecutorConfig, ModelConfig
 from model_executor.models.registry import read_model_spec
@@ -12,6 +13,7 @@ from model_executor.models.spec import Canvas, ModelSpec
 from model_executor.splitting import check_split
 from scheduler.config import MAX_DRAFT_STEPS, SchedulerConfig
 
+MOST_RANKS = 4096
 RUNNING_REQUESTS_PER_GROUP = 256
 LARGEST_DEFAULT_BUCKET = 512
 DRAFT_STEPS = 3
@@ -20,23 +22,36 @@ CANVAS_ROWS = 1024  # In one step, unless --cuda-graph-bs says how many canvases
 
 
 def topology_of(flags: Namespace) -> Topology:
-    groups = flags.attn_dp_size or 1
-    if flags.dp_size > 1:
-        if not flags.enable_dp_attention:
-            raise StartupError(
-                "--dp-size without --enable-dp-attention asks for independent replicas, "
-                "which are not supported"
-            )
+    groups, replicas = flags.attn_dp_size or 1, flags.dp_size
+    if flags.enable_dp_attention and flags.dp_size > 1:
         if flags.attn_dp_size not in (None, flags.dp_size):
             raise StartupError(f"--dp-size {flags.dp_size} contradicts --attn-dp-size {groups}")
-        groups = flags.dp_size
+        groups, replicas = flags.dp_size, 1
     if flags.moe_dense_tp_size not in (None, 1, flags.tp_size):
         raise StartupError(f"--moe-dense-tp-size must be 1 or --tp-size, {flags.tp_size}")
-    if flags.gpu_ids and len(flags.gpu_ids) != flags.tp_size:
+    if flags.tp_size * replicas > MOST_RANKS:
+        raise StartupError(f"--tp-size and --dp-size ask for more than {MOST_RANKS} ranks")
+    return Topology(flags.tp_size, groups, flags.ep_size, flags.moe_dense_tp_size == 1, replicas)
+
+
+def seats_of(flags: Namespace, topology: Topology) -> list[Seat]:
+    """Ranks fill the nodes in order. Under Ray these only stand in, until it has placed them."""
+    ranks, nodes = topology.rank_count, flags.nnodes
+    if flags.use_ray and (nodes > 1 or flags.gpu_ids or flags.base_gpu_id):
         raise StartupError(
-            f"--gpu-ids needs an id for each of {flags.tp_size} ranks, not {len(flags.gpu_ids)}"
+            "--use-ray chooses nodes and GPUs itself, so drop --nnodes, --gpu-ids and --base-gpu-id"
         )
-    return Topology(flags.tp_size, groups, flags.ep_size, flags.moe_dense_tp_size == 1)
+    if ranks % nodes:
+        raise StartupError(f"{ranks} ranks cannot be spread evenly over --nnodes {nodes}")
+    if flags.node_rank >= nodes:
+        raise StartupError(f"--node-rank {flags.node_rank} must be below --nnodes {nodes}")
+    if flags.gpu_ids and len(flags.gpu_ids) != ranks:
+        raise StartupError(
+            f"--gpu-ids needs an id for each of {ranks} ranks, not {len(flags.gpu_ids)}"
+        )
+    each = ranks // nodes
+    gpu_ids = flags.gpu_ids or [flags.base_gpu_id + rank % each for rank in range(ranks)]
+    return [Seat(rank // each, gpu_id) for rank, gpu_id in enumerate(gpu_ids)]
 
 
 def draft_steps_of(flags: Namespace) -> int:
@@ -84,7 +99,7 @@ def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConf
         device=flags.device,
         dtype=flags.dtype,
         attention_backend=flags.attention_backend,
-        gpu_ids=tuple(flags.gpu_ids or range(topology.tp_size)),
+        gpu_ids=tuple(seat.gpu_id for seat in seats_of(flags, topology)),
         mem_fraction_static=flags.mem_fraction_static,
         max_total_tokens=flags.max_total_tokens,
     )
@@ -116,7 +131,7 @@ def _limits(
     if flags.max_total_tokens is not None and flags.max_total_tokens < flags.page_size:
         raise StartupError(f"--max-total-tokens is less than one page of {flags.page_size} tokens")
     running = flags.max_running_requests or RUNNING_REQUESTS_PER_GROUP * topology.dp_size
-    requests, canvas = -(-running // topology.dp_size), model.canvas or Canvas(0, 0)
+    requests, canvas = ceil_div(running, topology.dp_size), model.canvas or Canvas(0, 0)
     canvases = 0
     if model.canvas:
         canvases = max(flags.cuda_graph_bs or [CANVAS_ROWS // canvas.length])

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
+from distributed.errors import StartupError
 from runtime.api.fields import parse_json
 from runtime.api.generate import answer_generate, prepare_generate
 from runtime.errors import RequestError
@@ -25,6 +26,8 @@ class Engine:
 
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
         parsed = flags_from_keywords({"model_path": model_path, **flags})
+        if parsed.node_rank:
+            raise StartupError("an engine is node 0; start the others with runtime.launch_server")
         configure_logging(parsed.log_level, "engine")
 
         async def create() -> FrontEnd:

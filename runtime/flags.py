@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from distributed.errors import StartupError
+from distributed.network import split_address
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,11 +29,20 @@ positive_int = number(int, "a positive integer", lambda value: 0 < value < 2**31
 _chunk = number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
 _fraction = number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
 _port = number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
-_gpu_id = number(int, "a GPU index", lambda value: value >= 0)
+_index = number(int, "an index from 0", lambda value: value >= 0)
+_seconds = number(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)
+
+
+def _is_address(text: str) -> bool:
+    host, port = split_address(text)
+    return host not in ("", "0.0.0.0", "::") and 0 < port < 2**16
+
+
+_address = number(str, "HOST:PORT, as the other nodes reach it", _is_address)
 
 
 def _gpu_ids(text: str) -> list[int]:
-    return [_gpu_id(part) for part in text.split(",")]
+    return [_index(part) for part in text.split(",")]
 
 
 def _dtype(name: str) -> str:
@@ -55,8 +65,10 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
                 options = {"action": "store_true"}
             elif options.get("default") is not None:
                 help += " (default: %(default)s)"
-            if options.get("type") in (positive_int, _chunk):
+            if options.get("type") in (positive_int, _chunk, _index):
                 options["metavar"] = "N"
+            elif options.get("type") is _seconds:
+                options["metavar"] = "SECONDS"
             flags.add_argument(*names.split(), help=help, **options)
 
         return add
@@ -80,6 +92,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--port", "0 takes any free port", type=_port, default=30000)
     levels = ["debug", "info", "warning", "error"]
     add("--log-level", "what to log", type=str.lower, choices=levels, default="info")
+    add("--watchdog-timeout", "a rank that is stuck this long ends all", type=_seconds, default=300)
 
     add = group("capacity")
     add(
@@ -105,15 +118,18 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
 
     add = group("parallelism")
     add(
-        "--tp-size --tp --tensor-parallel-size", "the number of ranks", type=positive_int, default=1
-    )
-    add(
-        "--dp-size --dp --data-parallel-size",
-        "with --enable-dp-attention",
+        "--tp-size --tp --tensor-parallel-size",
+        "the ranks of a replica",
         type=positive_int,
         default=1,
     )
-    add("--enable-dp-attention", "form --dp-size attention groups")
+    add(
+        "--dp-size --dp --data-parallel-size",
+        "the number of replicas",
+        type=positive_int,
+        default=1,
+    )
+    add("--enable-dp-attention", "form --dp-size attention groups instead of replicas")
     add(
         "--attn-dp-size",
         "the number of attention groups: the two flags above in one",
@@ -132,6 +148,16 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     )
     add("--enable-dp-lm-head", "accepted: the LM head is always split inside a group")
     add("--gpu-ids", "one a rank; a repeated id shares that card", type=_gpu_ids, metavar="0,0,1,1")
+    add("--base-gpu-id", "the first GPU of a node, without --gpu-ids", type=_index, default=0)
+
+    add = group("several nodes")
+    add("--use-ray", "run each rank as an actor on a Ray cluster")
+    add("--nnodes", "the number of nodes, which share the ranks", type=positive_int, default=1)
+    add("--node-rank", "this node; node 0 takes the requests", type=_index, default=0)
+    add("--dist-init-addr", "where node 0 waits for the others", type=_address, metavar="HOST:PORT")
+    add("--dist-secret-file", "the nodes' secret, if not in $LOCKSTEP_SECRET", metavar="FILE")
+    add("--dist-timeout", "how long to wait for nodes, or for Ray", type=_seconds, default=600)
+    add("--time-collectives", "time the links between ranks, before loading weights")
 
     add = group("graphs and kernels")
     add(

@@ -11,23 +11,28 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from distributed.errors import StartupError
-from model_executor.checkpoint import TOKENIZER_FILES, fetch, fetch_weights
+from launch.threads import in_thread
+from model_executor.checkpoint import TOKENIZER_FILES, fetch
 from model_executor.phases import phase
-from runtime.config import read_config
+from runtime.cluster import choose_launcher
+from runtime.config import read_config, topology_of
 from runtime.errors import RequestError
 from runtime.generation import Finish, Generation, Job
 from runtime.limits import RequestLimits
-from runtime.messages import Abort, Setup, Submit
+from runtime.messages import Abort, RankOptions, Submit
 from runtime.rank_link import RankLink
 from runtime.request import GenerationRequest
 from runtime.routing import Router
 from runtime.server_info import describe_server
 from runtime.text.stream import TextStream
 from runtime.text.tokenizer import Tokenizer
-from runtime.threads import in_thread
+from runtime.watchdog import TICK_SECONDS, Watchdog
 from scheduler.requests import Progress
 
 logger = logging.getLogger(__name__)
+DRAINING = "the server is shutting down"
+# How long a drain waits, after the last token, for clients that have stopped reading.
+LAST_WRITE_SECONDS = 10.0
 
 
 class FrontEnd:
@@ -36,38 +41,72 @@ class FrontEnd:
     def __init__(self, flags: Namespace) -> None:
         self.model_name: str = flags.served_model_name or flags.model_path
         self.tokenizer: Tokenizer | None = None
-        # Settled with the cause, if the ranks fail.
-        self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        # Settled with the cause if the ranks fail, and with None when a drain has finished.
+        self.ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._flags = flags
         self._unavailable: str | None = "the server is starting"
+        self._draining = False
+        self._calls = 0
         self._link: RankLink | None = None
         self._live: dict[int, Generation] = {}
         self._idle = asyncio.Event()
         self._next_id = 0
+        topology = topology_of(flags)
+        self._watchdog = Watchdog(topology.rank_count, flags.watchdog_timeout)
+        self._launcher = choose_launcher(flags, topology, self._finish, self.drain)
         if flags.random_seed is None:  # Drawn here, so that `/server_info` can report it.
             flags.random_seed = random.getrandbits(32)
         self._seeds = random.Random(flags.random_seed)
 
-    async def start(self) -> None:
-        """Return when ready to serve, or raise `StartupError`. Call `close` either way."""
+    @property
+    def problem(self) -> str | None:
+        """Why a probe should fail, if it should."""
+        return self._unavailable or (DRAINING if self._draining else self._watchdog.suspicion())
+
+    async def start(self) -> bool:
+        """Whether it is ready to serve: not if it was drained first. Call `close` either way."""
         starting: asyncio.Future[Any] = asyncio.ensure_future(self._start())
         try:
-            await asyncio.wait([starting, self.failure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([starting, self.ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
             starting.cancel()
-        if self.failure.done():
-            raise StartupError(self.failure.result())
-        starting.result()
+        if self.ended.done():
+            if cause := self.ended.result():
+                raise StartupError(cause)
+            return False
+        if error := starting.exception():
+            self._finish(str(error))
+            raise error
+        self._watch()
+        return True
+
+    def drain(self) -> None:
+        """Refuse new calls, and end once those that were accepted have been answered."""
+        if self._unavailable:
+            self._finish(None)
+        elif not self._draining:
+            logger.info("Draining %d requests", len(self._live))
+            self._draining = True
 
     def close(self) -> None:
-        self._stop_serving("the server has stopped", status=503)
-        if self._link is not None:
-            self._link.close()
+        self._finish(None)
 
     def require_ready(self) -> RankLink:
         if self._unavailable or self._link is None:
             raise RequestError(self._unavailable or "", status=503)
         return self._link
+
+    @contextmanager
+    def accept_call(self) -> Iterator[None]:
+        """Held from a call's arrival to its last byte, so that a drain waits for all of it."""
+        self.require_ready()
+        if self._draining:
+            raise RequestError(DRAINING, status=503)
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
 
     @contextmanager
     def submit(self, requests: Sequence[GenerationRequest]) -> Iterator[Job]:
@@ -110,16 +149,28 @@ class FrontEnd:
         await link.inquire(flush_cache=True)
 
     async def server_info(self) -> dict[str, Any]:
-        statuses = await self.require_ready().inquire()
-        return describe_server(self._flags, self.config, self._ready, statuses)
+        link = self.require_ready()
+        return describe_server(self._flags, self.config, link, self._ready, await link.inquire())
 
     async def _start(self) -> None:
         started, flags = time.monotonic(), self._flags
         with phase("Reading the configuration"):
             self.config = config = await in_thread(read_config, flags)
-        self._link = RankLink(Setup(config, flags.log_level), self._on_progress, self._on_failure)
-        await asyncio.gather(self._fetch_weights(self._link), self._load_tokenizer())
-        ready = await self._link.ready()
+        options = RankOptions(
+            model_paths=[flags.model_path, flags.speculative_draft_model_path][
+                : len(config.models)
+            ],
+            dummy_weights=flags.load_format == "dummy",
+            log_level=flags.log_level,
+            dist_timeout=flags.dist_timeout,
+            time_collectives=flags.time_collectives,
+        )
+        self._link = RankLink(config, self._launcher, self._watchdog, self._on_progress)
+        starting = asyncio.ensure_future(self._link.start(options))
+        try:
+            ready, _ = await asyncio.gather(starting, self._load_tokenizer())
+        finally:
+            starting.cancel()
         eos_token_ids = set(config.target.spec.eos_token_ids)
         if self.tokenizer is not None and self.tokenizer.eos_token_id is not None:
             eos_token_ids.add(self.tokenizer.eos_token_id)
@@ -139,15 +190,6 @@ class FrontEnd:
         )
         self._unavailable = None
         logger.info("Start-up took %.2f s", time.monotonic() - started)
-
-    async def _fetch_weights(self, link: RankLink) -> None:
-        flags = self._flags
-        paths = [flags.model_path, flags.speculative_draft_model_path][: len(self.config.models)]
-        if flags.load_format == "dummy":
-            link.announce([None] * len(paths))
-            return
-        with phase("Fetching weights"):
-            link.announce([str(await in_thread(fetch_weights, path)) for path in paths])
 
     async def _load_tokenizer(self) -> None:
         flags, context_length = self._flags, self.config.limits.context_length
@@ -176,16 +218,26 @@ class FrontEnd:
                 else:  # A stop string, which the scheduler knows nothing of.
                     self._abort([generation], finish)
 
-    def _on_failure(self, cause: str) -> None:
-        self._stop_serving(cause, status=500)
-        self.failure.set_result(cause)
+    def _watch(self, quiet_seconds: float = 0) -> None:
+        """Keeps other nodes' probes current, and ends a drain."""
+        if self.ended.done():
+            return
+        self._launcher.share_health(self.problem)
+        if self._draining and (not self._calls or quiet_seconds > LAST_WRITE_SECONDS):
+            self._finish(None)
+        quiet_seconds = quiet_seconds + TICK_SECONDS if self._draining and not self._live else 0
+        asyncio.get_running_loop().call_later(TICK_SECONDS, self._watch, quiet_seconds)
 
-    def _stop_serving(self, cause: str, status: int) -> None:
-        if not self.failure.done():
-            self._unavailable = cause
-        self._abort(
-            list(self._live.values()), Finish("abort", error=RequestError(cause, status=status))
-        )
+    def _finish(self, failure: str | None) -> None:
+        """Fail what is left, and end the ranks. Only the first call counts."""
+        if self.ended.done():
+            return
+        self.ended.set_result(failure)
+        self._unavailable = failure or "the server has stopped"
+        error = RequestError(self._unavailable, status=500 if failure else 503)
+        self._abort(list(self._live.values()), Finish("abort", error=error))
+        if self._link is not None:
+            self._link.close(failure)
 
     def _abort(self, generations: Iterable[Generation], finish: Finish) -> None:
         by_group = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import logging
 
-PACKAGES = ("distributed", "graph_runner", "launch", "model_executor", "runtime", "scheduler")
+from launch.terms import PACKAGES
 
 
 def configure_logging(level: str, source: str) -> None:

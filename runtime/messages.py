@@ -1,7 +1,4 @@
-"""What the front end and the ranks send each other, and where."""
-
-from pathlib import Path
-from typing import NamedTuple
+"""What the front end and the ranks send each other."""
 
 import msgspec
 
@@ -13,44 +10,44 @@ from scheduler.scheduler import SchedulerLoad
 from scheduler.step_plan import StepPlan
 
 
-class Addresses(NamedTuple):
-    """Sockets in the launch's private folder."""
-
-    folder: Path
-
-    @property
-    def front_end(self) -> str:
-        return f"ipc://{self.folder}/front"
-
-    @property
-    def rendezvous(self) -> str:
-        return f"file://{self.folder}/rendezvous"
-
-    def setup(self, rank: int) -> str:
-        return f"ipc://{self.folder}/setup{rank}"
-
-    def work(self, rank: int) -> str:
-        return f"ipc://{self.folder}/work{rank}"
-
-    def agreement(self, group: int) -> str:
-        return f"ipc://{self.folder}/agree{group}"
-
-
 class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Hello(Message):
+    """A rank's first message: where it listens."""
+
+    rank: int
+    host: str
+    pid: int
+    inbox: str
+    agreement: str
+    rendezvous: str | None  # Rank 0's.
+
+
+class RankOptions(msgspec.Struct, frozen=True):
+    model_paths: list[str]
+    dummy_weights: bool
+    log_level: str
+    dist_timeout: float
+    time_collectives: bool
+
+
 class Setup(Message):
-    """To every rank, once."""
+    """To every rank, once all have said hello."""
 
     config: ExecutorConfig
-    log_level: str
+    options: RankOptions
+    peers: list[Hello]
+    fetchers: list[int]  # The first rank of each node, which fetches that node's files.
 
 
 class Fetched(Message):
-    """To every rank, after `Setup`: each model's folder, or None for random weights."""
+    """From a node's first rank. Its ranks get it once all nodes are known to have the same."""
 
-    checkpoints: list[str | None]
+    rank: int
+    checkpoints: list[str | None]  # Each model's folder, or None for random weights.
+    digests: dict[str, str]
 
 
 class Submit(Message):
@@ -67,9 +64,6 @@ class Inquire(Message):
     flush_cache: bool
 
 
-ToLeader = Submit | Abort | Inquire
-
-
 class RunStep(Message):
     """From a leader to its followers."""
 
@@ -77,11 +71,33 @@ class RunStep(Message):
     needs: list[StepNeed]
 
 
+ToLeader = Submit | Abort | Inquire
+ToRank = Setup | Fetched | ToLeader | RunStep
+
+
+class CollectiveTime(msgspec.Struct, frozen=True):
+    op: str
+    ranks: int
+    rows: int
+    bytes: int
+    ms: float
+    gb_per_s: float
+
+
 class Ready(Message):
     rank: int
     page_count: int
     resolved_flags: dict[str, str]
     capture_plans: list[CapturePlan]
+    collectives: list[CollectiveTime]
+
+
+class Heartbeat(Message):
+    rank: int
+    step: int
+    busy_seconds: float  # In that step. 0 when it is idle or still starting.
+    where: str
+    waits_for_peers: bool
 
 
 class Failed(Message):
@@ -98,4 +114,4 @@ class Status(Message):
     counters: dict[str, RunnerCounters]  # By runner.
 
 
-ToFrontEnd = Ready | Failed | NewTokens | Status
+ToFrontEnd = Hello | Fetched | Ready | Heartbeat | Failed | NewTokens | Status

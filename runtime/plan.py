@@ -15,7 +15,7 @@ from distributed.errors import StartupError
 from graph_runner.plan import CapturePlan
 from model_executor.budget import RankBudget, estimate_budget
 from model_executor.config import ExecutorConfig
-from runtime.config import read_config
+from runtime.config import read_config, seats_of
 from runtime.flags import build_parser, number, positive_int
 from runtime.server_info import describe_plan
 from runtime.traffic import Fit, fit_traffic
@@ -51,7 +51,7 @@ def plan_report(config: ExecutorConfig, budgets: list[RankBudget]) -> dict[str, 
     topology = config.topology
     pools = [
         min(budgets[rank].kv_tokens for rank in topology.members(g))
-        for g in range(topology.dp_size)
+        for g in range(topology.group_count)
     ]
     return {
         "tp_size": topology.tp_size,
@@ -79,6 +79,8 @@ def print_tables(config: ExecutorConfig, budgets: list[RankBudget], card_gib: fl
     console.print(
         f"T = {topology.tp_size} ranks in D = {topology.dp_size} attention groups of "
         f"A = {topology.attn_tp_size}; experts split {topology.ep_size} ways; {config.dtype}"
+        + f"; {topology.replicas} such replicas"
+        * (topology.replicas > 1)
     )
 
     def figures(budget: RankBudget) -> tuple[int, ...]:
@@ -174,7 +176,11 @@ def _run() -> None:
             file=sys.stderr,
         )
     card_bytes = int(flags.gpu_memory_gib * 2**30)
-    budgets = [estimate_budget(config, rank, card_bytes) for rank in range(config.topology.tp_size)]
+    seats = seats_of(flags, config.topology)
+    budgets = [
+        estimate_budget(config, rank, card_bytes // seats.count(seat))
+        for rank, seat in enumerate(seats)
+    ]
     if flags.json:
         print(json.dumps(plan_report(config, budgets), indent=1))
     else:

@@ -2,63 +2,89 @@
 
 import gc
 import logging
+import os
 import threading
-from pathlib import Path
+import time
+import traceback
 from typing import Any
 
+from distributed.agreement import StepRecord
 from distributed.errors import StartupError
+from distributed.network import Contact, Network, Rendezvous, offer_rendezvous
 from distributed.transport import Inbox, Outbox
+from model_executor.checkpoint import digest_files, fetch_weights
 from model_executor.phases import phase
 from runtime.logs import configure_logging
-from runtime.messages import Addresses, Failed, Fetched, Ready, RunStep, Setup, ToFrontEnd
+from runtime.messages import Failed, Fetched, Hello, Ready, Setup, ToFrontEnd, ToRank
+from runtime.pulse import Pulse, is_among_peers, own_innermost
 
 logger = logging.getLogger(__name__)
+# A collective fails when a peer dies, and the news of that peer's end should arrive first.
+DEFERENCE_SECONDS = 3.0
 
 
-def main(rank: int, folder: Path) -> None:
-    addresses = Addresses(folder)
-    front_end: Outbox[ToFrontEnd] = Outbox(addresses.front_end)
+def main(rank: int, contact: Contact) -> None:
+    network = Network.of(contact)
+    inbox, agreement = Inbox[Any](network, ToRank), Inbox[StepRecord](network, StepRecord)
+    place, listener = offer_rendezvous(network) if rank == 0 else (None, None)
+    front_end = Outbox[ToFrontEnd](contact.secret, contact.address)
+    pulse = Pulse(rank, contact)
+    front_end.send(Hello(rank, network.host, os.getpid(), inbox.address, agreement.address, place))
+    setup: Setup = inbox.receive()
+    options = setup.options
+    configure_logging(options.log_level, f"rank {rank}")
+    if rank in setup.fetchers:
+        threading.Thread(target=_fetch, args=(rank, setup, contact), daemon=True).start()
+    rendezvous = Rendezvous(network, str(setup.peers[0].rendezvous), options.dist_timeout, listener)
     try:
-        _serve(rank, addresses, front_end)
-    except StartupError as error:
-        front_end.send(Failed(f"rank {rank}: {error}" if rank else str(error)))
+        with phase("Importing torch"):
+            import torch
+
+            from model_executor.devices import open_site
+            from model_executor.startup import start_executor
+            from runtime.collective_times import time_collectives
+            from runtime.leader import Leader, follow
+
+        with torch.inference_mode():
+            site = open_site(setup.config, rank, rendezvous)
+            collectives = time_collectives(site) if options.time_collectives else []
+            executor, page_count = start_executor(site, inbox.receive().checkpoints)
+            gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
+            plans = list(executor.plans.values())
+            front_end.send(Ready(rank, page_count, executor.resolved_flags(), plans, collectives))
+            if site.groups.attention.index:
+                follow(inbox, executor, pulse)
+            leader = Leader(
+                rank, setup.peers, network, inbox, agreement, front_end, executor, page_count, pulse
+            )
+            while True:
+                leader.step()
     except Exception as error:
-        if folder.exists():  # If not, the launcher is gone, and this error only follows from that.
-            logger.exception("Rank %d failed", rank)
-        summary = str(error).strip().partition("\n")[0]
-        front_end.send(Failed(f"rank {rank} failed with {type(error).__name__}: {summary}"))
+        pulse.rest()
+        front_end.send(_report(rank, error))
     # The launcher ends every rank. Exiting first would bury the cause under the peers' errors.
     threading.Event().wait()
 
 
-def _serve(rank: int, addresses: Addresses, front_end: Outbox[ToFrontEnd]) -> None:
-    start_up = Inbox[Any](addresses.setup(rank), Setup | Fetched)
-    setup: Setup = start_up.receive()
-    configure_logging(setup.log_level, f"rank {rank}")
-    with phase("Importing torch"):
-        import torch
+def _fetch(rank: int, setup: Setup, contact: Contact) -> None:
+    """Beside the import of torch, so that a device's refusal need not wait for a download."""
+    front_end = Outbox[ToFrontEnd](contact.secret, contact.address)
+    paths, dummy = setup.options.model_paths, setup.options.dummy_weights
+    try:
+        with phase("Fetching weights"):
+            folders = [] if dummy else [fetch_weights(path) for path in paths]
+            digests = digest_files(folders) if len(setup.fetchers) > 1 else {}
+        checkpoints: list[str | None] = [*map(str, folders)] or [None] * len(paths)
+        front_end.send(Fetched(rank, checkpoints, digests))
+    except Exception as error:
+        front_end.send(_report(rank, error))
 
-        from model_executor.startup import start_executor
-        from runtime.leader import Leader
 
-    with torch.inference_mode():
-        executor, page_count = start_executor(
-            setup.config, rank, addresses.rendezvous, lambda: start_up.receive().checkpoints
-        )
-        gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
-        config = executor.config
-        resolved = {
-            "device": config.device,
-            "dtype": config.dtype,
-            "graph_backend": config.graphs.backend,
-            "attention_backend": executor.models[0].attention.prefill_backend,
-        }
-        front_end.send(Ready(rank, page_count, resolved, list(executor.plans.values())))
-        if config.topology.placement(rank).attention.part == 0:
-            leader = Leader(rank, addresses, front_end, executor, page_count)
-            while True:
-                leader.step()
-        steps = Inbox[RunStep](addresses.work(rank), RunStep)
-        while True:
-            step = steps.receive()
-            executor.run(step.plan, step.needs, read=False)
+def _report(rank: int, error: Exception) -> Failed:
+    if isinstance(error, StartupError):
+        return Failed(f"rank {rank}: {error}" if rank else str(error))
+    if is_among_peers(own_innermost(reversed([*traceback.walk_tb(error.__traceback__)]))):
+        time.sleep(DEFERENCE_SECONDS)
+    logger.error("Rank %d failed", rank, exc_info=error)
+    summary = str(error).strip().partition("\n")[0]
+    return Failed(f"rank {rank} failed with {type(error).__name__}: {summary}")

@@ -1,113 +1,136 @@
-"""The front end's side of the ranks: their processes, their sockets, and their failure."""
+"""The front end's side of the ranks: their start, their sockets, and their failure."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from distributed.errors import StartupError
+from distributed.network import Contact
 from distributed.transport import Inbox, Outbox
-from launch.local import LocalRanks, private_folder
+from launch.launcher import Launcher, Seat
+from launch.terms import describe_difference
+from model_executor.config import ExecutorConfig
 from runtime.errors import RequestError
 from runtime.messages import (
-    Addresses,
     Failed,
     Fetched,
+    Heartbeat,
+    Hello,
     Inquire,
     NewTokens,
+    RankOptions,
     Ready,
     Setup,
     Status,
     ToFrontEnd,
     ToLeader,
+    ToRank,
 )
+from runtime.watchdog import TICK_SECONDS, Watchdog
 from scheduler.requests import Progress
 
-Result = TypeVar("Result")
+Report = TypeVar("Report", Hello, Fetched, Ready)
 
 
 class RankLink:
-    """`on_failure` is called once, with the first cause, and the ranks are then of no more use."""
+    """A failure goes to the launcher's `on_failure`, whose owner must then call `close`."""
 
     def __init__(
         self,
-        setup: Setup,
+        config: ExecutorConfig,
+        launcher: Launcher,
+        watchdog: Watchdog,
         on_progress: Callable[[list[Progress]], None],
-        on_failure: Callable[[str], None],
     ) -> None:
-        self._loop = loop = asyncio.get_running_loop()
+        self.seats: list[Seat] = []
+        self.peers: list[Hello] = []
+        self._config = config
+        self._launcher = launcher
+        self._watchdog = watchdog
         self._on_progress = on_progress
-        self._on_failure = on_failure
         self._closed = False
+        self._inbox: Inbox[ToFrontEnd] | None = None
+        self._outboxes: list[Outbox[ToRank]] = []
+        self._reports: dict[type, asyncio.Queue[Any]] = {
+            kind: asyncio.Queue() for kind in (Hello, Fetched, Ready)
+        }
+        groups = range(config.topology.group_count)
+        self._inquiries: list[deque[asyncio.Future[Status]]] = [deque() for _ in groups]
 
-        def on_exit(rank: int, cause: str) -> None:
-            loop.call_soon_threadsafe(self._fail, f"rank {rank} {cause}")
-
-        topology = setup.config.topology
-        ranks = range(topology.tp_size)
-        addresses = Addresses(private_folder())
-        self._inbox = Inbox[ToFrontEnd](addresses.front_end, ToFrontEnd)
-        self._everyone = Outbox[Setup | Fetched](*map(addresses.setup, ranks))
-        self._leaders = [
-            Outbox[ToLeader](addresses.work(leader)) for leader in ranks[:: topology.attn_tp_size]
-        ]
-        self._ready: list[asyncio.Future[Ready]] = [loop.create_future() for _ in ranks]
-        self._inquiries: list[deque[asyncio.Future[Status]]] = [deque() for _ in self._leaders]
-        self._processes = LocalRanks("runtime.rank:main", addresses.folder, len(ranks), on_exit)
-        self._everyone.send(setup)
-        loop.add_reader(self._inbox.fileno(), self._receive)
-        self._receive()
-
-    def announce(self, checkpoints: list[str | None]) -> None:
-        if not self._closed:
-            self._everyone.send(Fetched(checkpoints))
-
-    async def ready(self) -> list[Ready]:
+    async def start(self, options: RankOptions) -> list[Ready]:
         """Waits for ever if the ranks fail, so the caller also watches for that."""
-        return [await ready for ready in self._ready]
+        network, self.seats = await self._launcher.place()
+        nodes = [seat.node for seat in self.seats]
+        self._inbox = Inbox(network, ToFrontEnd)
+        self._inbox.listen(self._handle)
+        self._launcher.start("runtime.rank:main", Contact(self._inbox.address, network.secret))
+        self._tick()
+
+        self.peers = await self._collect(Hello, len(nodes))
+        self._outboxes = [Outbox(network.secret, peer.inbox) for peer in self.peers]
+        config = replace(self._config, gpu_ids=tuple(seat.gpu_id for seat in self.seats))
+        fetchers = sorted({nodes.index(node) for node in nodes})
+        for outbox in self._outboxes:
+            outbox.send(Setup(config, options, self.peers, fetchers))
+
+        fetched = {nodes[own.rank]: own for own in await self._collect(Fetched, len(fetchers))}
+        for node, own in fetched.items():
+            names = "node 0", f"node {node}"
+            if difference := describe_difference(fetched[0].digests, own.digests, *names):
+                raise StartupError(f"the nodes have different models: {difference}")
+        for node, outbox in zip(nodes, self._outboxes, strict=True):
+            outbox.send(fetched[node])
+
+        ready = await self._collect(Ready, len(nodes))
+        self._watchdog.starting = False
+        return ready
 
     def send(self, group: int, message: ToLeader) -> None:
         if not self._closed:
-            self._leaders[group].send(message)
+            self._outboxes[self._config.topology.members(group)[0]].send(message)
 
     async def inquire(self, flush_cache: bool = False) -> list[Status]:
-        answers: list[asyncio.Future[Status]] = [self._loop.create_future() for _ in self._leaders]
+        answers = [asyncio.Future[Status]() for _ in self._inquiries]
         for group, answer in enumerate(answers):
             self._inquiries[group].append(answer)
             self.send(group, Inquire(flush_cache))
         return await asyncio.gather(*answers)
 
-    def close(self) -> None:
+    def close(self, cause: str | None) -> None:
         if self._closed:
             return
         self._closed = True
-        self._loop.remove_reader(self._inbox.fileno())
-        self._inbox.close()
-        self._everyone.close()
-        for leader in self._leaders:
-            leader.close()
-        self._processes.stop()
+        for end in (self._inbox, *self._outboxes):
+            if end is not None:
+                end.close()
+        self._launcher.stop(cause)
         for answer in (answer for queue in self._inquiries for answer in queue):
             if not answer.done():
                 answer.set_exception(RequestError("the server has stopped", status=503))
 
-    def _receive(self) -> None:
-        for message in self._inbox.drain():
-            if isinstance(message, NewTokens):
-                self._on_progress(message.progress)
-            elif isinstance(message, Status):
-                _settle(self._inquiries[message.group].popleft(), message)
-            elif isinstance(message, Failed):
-                self._fail(message.cause)
-                return
-            else:
-                _settle(self._ready[message.rank], message)
+    async def _collect(self, kind: type[Report], count: int) -> list[Report]:
+        reports: list[Report] = [await self._reports[kind].get() for _ in range(count)]
+        return sorted(reports, key=lambda report: report.rank)
 
-    def _fail(self, cause: str) -> None:
+    def _tick(self) -> None:
         if not self._closed:
-            self._on_failure(cause)
-            self.close()
+            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+            self._watchdog.tick()
+            if verdict := self._watchdog.verdict():
+                self._launcher.on_failure(verdict)
 
-
-def _settle(future: asyncio.Future[Result], result: Result) -> None:
-    if not future.cancelled():
-        future.set_result(result)
+    def _handle(self, message: ToFrontEnd) -> None:
+        if isinstance(message, NewTokens):
+            self._on_progress(message.progress)
+        elif isinstance(message, Heartbeat):
+            self._watchdog.hear(message)
+        elif isinstance(message, Status):
+            if not (answer := self._inquiries[message.group].popleft()).cancelled():
+                answer.set_result(message)
+        elif isinstance(message, Failed):
+            self._launcher.on_failure(message.cause)
+        else:
+            self._reports[type(message)].put_nowait(message)

@@ -10,10 +10,15 @@ import msgspec
 from graph_runner.plan import CapturePlan
 from model_executor.config import ExecutorConfig
 from runtime.messages import Ready, Status
+from runtime.rank_link import RankLink
 
 
 def describe_server(
-    flags: Namespace, config: ExecutorConfig, ready: Ready, statuses: Sequence[Status]
+    flags: Namespace,
+    config: ExecutorConfig,
+    link: RankLink,
+    ready: Ready,
+    statuses: Sequence[Status],
 ) -> dict[str, Any]:
     topology, limits = config.topology, config.limits
     pools = [status.load.max_total_num_tokens for status in statuses]
@@ -38,7 +43,12 @@ def describe_server(
         "max_running_requests": limits.max_running_requests * topology.dp_size,
         "speculative_num_steps": limits.draft_steps or None,
         "speculative_num_draft_tokens": limits.rows_per_request if limits.draft_steps else None,
-        "gpu_ids": list(config.gpu_ids),
+        "gpu_ids": [seat.gpu_id for seat in link.seats],
+        "ranks": [
+            {"rank": peer.rank, "node": seat.node, "host": peer.host, "pid": peer.pid}
+            for peer, seat in zip(link.peers, link.seats, strict=True)
+        ],
+        "collectives": msgspec.to_builtins(ready.collectives),
         "attn_dp_size": topology.dp_size,
         "vocab_size": config.target.spec.vocab_size,
         "canvas": config.target.spec.canvas and msgspec.structs.asdict(config.target.spec.canvas),
@@ -49,10 +59,19 @@ def describe_server(
             plan.runner: _total(status.counters[plan.runner].busiest_sizes for status in statuses)
             for plan in ready.capture_plans
         },
-        "internal_states": [
-            {"dp_rank": status.group, **msgspec.structs.asdict(status.load)} for status in statuses
-        ],
+        "internal_states": [_describe_group(status, ready.capture_plans) for status in statuses],
     }
+
+
+def _describe_group(status: Status, plans: Sequence[CapturePlan]) -> dict[str, Any]:
+    runners = {
+        plan.runner: {
+            "real_rows": status.counters[plan.runner].real_size * plan.rows_per_request,
+            "padded_rows": status.counters[plan.runner].padded_size * plan.rows_per_request,
+        }
+        for plan in plans
+    }
+    return {"dp_rank": status.group, **msgspec.structs.asdict(status.load), "runners": runners}
 
 
 def describe_plan(plan: CapturePlan) -> dict[str, Any]:

@@ -1,11 +1,10 @@
-"""Between threads and event loops."""
+"""An event loop that other threads can call."""
 
 import asyncio
 import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import uvloop
@@ -13,21 +12,6 @@ import uvloop
 from runtime.errors import RequestError
 
 Result = TypeVar("Result")
-
-
-async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Like `asyncio.to_thread`, but a failed or interrupted start does not wait for it."""
-    outcome: Future[Result] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function(*arguments))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 class LoopThread:

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from distributed.topology import ceil_div
+
 MAX_DRAFT_STEPS = 15
 MAX_CANVAS_LENGTH = 128
 
@@ -26,13 +28,19 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
         return self.draft_steps + 1
 
     @property
+    def max_sampled_rows(self) -> int:
+        """In one forward."""
+        canvas_rows = self.max_canvases * self.canvas_length
+        return max(self.max_running_requests * self.rows_per_request, canvas_rows)
+
+    @property
     def snapshot_slots(self) -> range:
         """They follow the slots of the table's rows."""
         first = self.max_running_requests + 1
         return range(first, first + self.snapshots)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return ceil_div(tokens, self.page_size)
 
     def prefill_budget(self, decodes: int) -> int:
         """Decodes count against the chunk, but leave half of it, so prefill cannot starve."""

@@ -37,6 +37,9 @@ class SchedulerLoad(msgspec.Struct, frozen=True):
     free_tokens: int
     evictable_tokens: int
     num_retractions: int
+    num_requests_total: int
+    prompt_tokens_total: int
+    generation_tokens_total: int
     avg_spec_accept_length: float | None  # Tokens a verification.
 
 
@@ -75,6 +78,7 @@ class Scheduler:
         # For each plan in flight: its requests, and where their tokens lie among the sampled ones.
         self._sampling: deque[_Samples] = deque()
         self._preemptions = self._rounds = self._verified_tokens = 0
+        self._requests = self._prompt_tokens = self._generated_tokens = 0
 
     @property
     def has_requests(self) -> bool:
@@ -83,6 +87,8 @@ class Scheduler:
     def add(self, spec: RequestSpec) -> None:
         max_length = len(spec.prompt_ids) + spec.max_new_tokens
         self._waiting[spec.id] = _Request(spec, spec.prompt_ids, max_length)
+        self._requests += 1
+        self._prompt_tokens += len(spec.prompt_ids)
 
     def abort(self, request_id: int) -> None:
         """End a request, unless it has ended already."""
@@ -102,6 +108,9 @@ class Scheduler:
             free_tokens=self._cache.free_pages * page_size,
             evictable_tokens=self._cache.evictable_pages * page_size,
             num_retractions=self._preemptions,
+            num_requests_total=self._requests,
+            prompt_tokens_total=self._prompt_tokens,
+            generation_tokens_total=self._generated_tokens,
             avg_spec_accept_length=self._verified_tokens / self._rounds if self._rounds else None,
         )
 
@@ -138,6 +147,7 @@ class Scheduler:
                     break
                 place = index - indices.start if verified else None
                 progress.append(self._confirm(request, token_id, result.logprobs.get(index), place))
+        self._generated_tokens += len(progress)
         return progress
 
     def _confirm(

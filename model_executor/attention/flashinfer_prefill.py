@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from graph_runner.buffers import staged
 from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import HeadLayout
@@ -33,7 +34,7 @@ class FlashInferPrefill:
 
     def plan(self, chunks: Sequence[PrefillChunk], first_token: int) -> Attend:
         heads, page_size, device = self._heads, self._page_size, self._page_table.device
-        page_counts = [-(-chunk.end // page_size) for chunk in chunks]
+        page_counts = [ceil_div(chunk.end, page_size) for chunk in chunks]
         rows, columns = upload(
             device,
             np.repeat([chunk.row for chunk in chunks], page_counts),

@@ -14,8 +14,7 @@ class Vocabulary:
         self._model = model = context.model
         self._kernels = context.kernels
         self._shard = shard = context.placement.attention
-        # Shards are equal, as a gather needs, so the last may end with rows that are no token's.
-        self._rows = -(-model.vocab_size // shard.parts)
+        self._rows = shard.equal_share(model.vocab_size)
         self._own = range(model.vocab_size)[shard.part * self._rows :][: self._rows]
 
         def bind(name: str, kind: Kind) -> Tensor:

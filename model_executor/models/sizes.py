@@ -13,7 +13,7 @@ from scheduler.config import SchedulerConfig
 
 def weight_bytes(model: ModelSpec, placement: Placement, item_size: int) -> int:
     hidden = model.hidden_size
-    vocabulary = -(-model.vocab_size // placement.attention.parts) * hidden
+    vocabulary = placement.attention.equal_share(model.vocab_size) * hidden
     values = vocabulary * (1 if model.tied_head else 2) + hidden + model.embedding_norm * hidden
     float32_values = model.conv_taps * model.conv_channels(placement.attention)
     for layer in model.layers:

@@ -24,6 +24,7 @@ from runtime.systemone.gateway import decide
 from runtime.systemone.schema import SchemaError
 
 logger = logging.getLogger(__name__)
+PROBES = ("/health", "/health_generate", "/ready")
 Prepare = Callable[[FrontEnd, Mapping[str, Any]], Awaitable[Call]]
 
 
@@ -32,9 +33,21 @@ class _AbortBody(msgspec.Struct):
     abort_all: bool | None = None
 
 
-def build_app(front_end: FrontEnd) -> web.Application:
-    routes = _Routes(front_end)
+def build_probe_app(problem: Callable[[], str | None]) -> web.Application:
+    """All that a node other than 0 serves."""
+
+    async def health(_: web.Request) -> web.Response:
+        if reason := problem():
+            raise RequestError(reason, status=503)
+        return web.Response()
+
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
+    app.add_routes(web.get(path, health) for path in PROBES)
+    return app
+
+
+def build_app(front_end: FrontEnd) -> web.Application:
+    routes, app = _Routes(front_end), build_probe_app(lambda: front_end.problem)
     app.add_routes(
         [
             web.post("/v1/chat/completions", partial(routes.generate, prepare_chat)),
@@ -42,7 +55,6 @@ def build_app(front_end: FrontEnd) -> web.Application:
             web.post("/generate", partial(routes.generate, prepare_generate)),
             web.post("/v1/systemone", routes.system_one),
             web.get("/v1/models", routes.models),
-            web.get("/health", routes.health),
             web.get("/server_info", routes.server_info),
             web.get("/get_server_info", routes.server_info),
             web.get("/flush_cache", routes.flush_cache, allow_head=False),
@@ -60,13 +72,13 @@ class _Routes:
 
     async def generate(self, prepare: Prepare, request: web.Request) -> web.StreamResponse:
         """A disconnect cancels this handler, and leaving `submit` then aborts its requests."""
-        self._front_end.require_ready()
-        call = await prepare(self._front_end, parse_json(await request.read()))
-        with self._front_end.submit(call.requests) as job:
-            if call.stream:
-                return await _stream(request, call, job)
-            await job.wait()
-            return _json(call.response(job))
+        with self._front_end.accept_call():
+            call = await prepare(self._front_end, parse_json(await request.read()))
+            with self._front_end.submit(call.requests) as job:
+                if call.stream:
+                    return await _stream(request, call, job)
+                await job.wait()
+                return _json(call.response(job))
 
     async def system_one(self, request: web.Request) -> web.Response:
         front_end = self._front_end
@@ -77,9 +89,9 @@ class _Routes:
         try:
             if request.content_type.startswith("multipart/"):
                 raise SchemaError(("assets",), "images are not supported")
-            body = await decide(
-                await request.read(), partial(answer_generate, front_end), tokenizer, canvas
-            )
+            with front_end.accept_call():
+                generate = partial(answer_generate, front_end)
+                body = await decide(await request.read(), generate, tokenizer, canvas)
         except SchemaError as error:
             return _json(error.body, status=422)
         return _json({"model": front_end.model_name, **body})
@@ -97,10 +109,6 @@ class _Routes:
         started = date.fromtimestamp(self._created).isoformat()
         listed = {"name": model["id"], "description": "Served by Lockstep", "release_date": started}
         return _json({"object": "list", "data": [model], "models": [listed]})
-
-    async def health(self, _: web.Request) -> web.Response:
-        self._front_end.require_ready()
-        return web.Response()
 
     async def server_info(self, _: web.Request) -> web.Response:
         return _json(await self._front_end.server_info())

@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distributed.agreement import Agreement, StepNeed, mixed_shape, uniform_shape
-from distributed.transport import wait_for_any
+from distributed.agreement import Agreement, StepNeed, StepRecord, mixed_shape, uniform_shape
+from distributed.network import Network
+from distributed.transport import Inbox, wait_for_any
 
 
 def needs(*decodes):
@@ -39,10 +40,11 @@ def test_leaders_see_the_same_records_and_a_busy_one_wakes_the_idle(tmp_path):
     rng, groups, steps = random.Random(0), 3, 300
     script = [[rng.choice([0, 0, 5, 9]) for _ in range(groups)] for _ in range(steps)]
     script = [needs(*rows) for rows in script if any(rows)]
-    addresses = [f"ipc://{tmp_path}/{group}" for group in range(groups)]
+    inboxes = [Inbox(Network(folder=str(tmp_path)), StepRecord) for _ in range(groups)]
+    addresses = [inbox.address for inbox in inboxes]
 
     def lead(group):
-        agreement, seen = Agreement(group, addresses), []
+        agreement, seen = Agreement(inboxes[group], addresses, None), []
         for step in script:
             if not step[group].decodes and not agreement.peer_is_waiting():
                 wait_for_any(agreement.inbox)

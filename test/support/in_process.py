@@ -1,5 +1,7 @@
 """One rank inside the test's own process, for tests that look at its tensors or its calls."""
 
+from distributed.network import Network, Rendezvous
+from model_executor.devices import open_site
 from model_executor.startup import start_executor
 from runtime.config import read_config
 from runtime.flags import flags_from_keywords
@@ -15,7 +17,7 @@ def start(path, **keywords):
     """The executor and its page count."""
     config = config_for(path, **keywords)
     folders = [path, keywords.get("speculative_draft_model_path")][: len(config.models)]
-    return start_executor(config, 0, "", lambda: folders)
+    return start_executor(open_site(config, 0, Rendezvous(Network(), "", 1)), folders)
 
 
 def run_step(executor, plan):

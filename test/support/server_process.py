@@ -2,6 +2,8 @@
 
 import json
 import re
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,12 +12,37 @@ import urllib.request
 from pathlib import Path
 
 import psutil
-from oracle import within_seconds
+from oracle import greedy, within_seconds
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Server:
+class Client:
+    def __init__(self, url):
+        self.url = url
+
+    def open(self, path, body=None):
+        """A POST if there is a body. Bytes go as they are."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            return urllib.request.urlopen(self.url + path, data, timeout=300)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def call(self, path, body=None):
+        with self.open(path, body) as response:
+            assert response.status == 200, response.read()
+            return json.load(response)
+
+    def generate(self, **fields):
+        return self.call("/generate", fields)
+
+    def health(self):
+        with self.open("/health") as response:
+            return response.status, response.read().decode()
+
+
+class Server(Client):
     def __init__(self, model, *flags, **popen):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
@@ -36,7 +63,8 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
+        self.process.send_signal(signal.SIGCONT)
         self.process.wait()
         print(self.log)
         self._folder.cleanup()
@@ -56,21 +84,16 @@ class Server:
         self.url = re.search(r" at (http://\S+)", self.log)[1]
         return self
 
-    def open(self, path, body=None):
-        """A POST if there is a body. Bytes go as they are."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        try:
-            return urllib.request.urlopen(self.url + path, data, timeout=300)
-        except urllib.error.HTTPError as response:
-            return response
+    def listening(self):
+        """Before it is ready, or on a node that only answers probes."""
+        within_seconds(60, lambda: "answered on port" in self.log)
+        self.url = "http://127.0.0.1:" + re.search(r"answered on port (\d+)", self.log)[1]
+        return self
 
-    def call(self, path, body=None):
-        with self.open(path, body) as response:
-            assert response.status == 200, response.read()
-            return json.load(response)
-
-    def generate(self, **fields):
-        return self.call("/generate", fields)
+    def failure(self):
+        """The last line of a server that must exit with status 1."""
+        assert self.process.wait(120) == 1
+        return self.log.splitlines()[-1]
 
 
 def events(response):
@@ -81,3 +104,26 @@ def events(response):
         if line.strip():
             yield json.loads(line.removeprefix(b"data: "))
     raise AssertionError("the stream ended without [DONE]")
+
+
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def endless_stream(server):
+    """A stream that has begun, with far more work behind it than any test waits for."""
+    body = {"input_ids": [[1]] * 4000, "sampling_params": greedy(250), "stream": True}
+    stream = events(server.open("/generate", body))
+    next(stream)
+    return stream

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor.batch import Attend, Query
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import CacheShape
@@ -42,7 +43,7 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
         whole = query.main if query.tail is None else torch.cat([query.main, query.tail], dim=-1)
         for start, end in pairwise(starts):
             length = positions[end - 1] + 1
-            pages = tiles.page_table[rows[start], : -(-length // page_size)]
+            pages = tiles.page_table[rows[start], : ceil_div(length, page_size)]
             keys = _read(cache.keys, pages, length)
             values = keys[..., :value_dim] if latent else _read(cache.values, pages, length)
             # [KV heads, heads that share one, tokens, dim]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executor.kernels.triton.blocks import ceil_div
+from distributed.topology import ceil_div
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 BLOCK = 1024

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor.batch import Batch
-from model_executor.kernels.triton.blocks import ceil_div
 from scheduler import step_plan
 
 NO_SNAPSHOT = tl.constexpr(step_plan.NO_SNAPSHOT)

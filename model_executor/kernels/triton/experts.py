@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor.kernels.reference.experts import ExpertWeights
-from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.routing import Routes, route
 from model_executor.models.spec import Routing

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
-from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.softmax import (
     LOG2_E,

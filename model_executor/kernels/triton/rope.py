@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor.batch import Tokens
-from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kv_cache import LayerCache
 

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor import table_layout as layout
 from model_executor.batch import Tokens
-from model_executor.kernels.triton.blocks import block_for, ceil_div
+from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from scheduler import step_plan
 

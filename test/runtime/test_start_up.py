@@ -1,20 +1,17 @@
-"""Starting, failing and stopping."""
+"""Starting, and failing to start."""
 
 import json
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
-from oracle import greedy, within_seconds
-from server_process import Server, events
+from oracle import greedy
+from server_process import Server
 
 QUIET = ["--skip-tokenizer-init", "--device", "cpu", "--log-level", "error"]
-TWO_GROUPS = ["--skip-tokenizer-init", "--device", "cpu", "--tp", 2, "--attn-dp-size", 2]
 
 
 def failure_line(model, *flags):
@@ -24,16 +21,6 @@ def failure_line(model, *flags):
         return line
 
 
-def all_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -41,7 +28,8 @@ def all_gone(processes):
         (["--tp-size", "0"], "expected a positive integer, got '0'"),
         (["--cuda-graph-bs", "1", "-2"], "--cuda-graph-bs"),
         (["--context-length", "257"], "exceeds the model's 256"),
-        (["--dp-size", "2"], "--enable-dp-attention"),
+        (["--tp", "3", "--nnodes", "2"], "3 ranks cannot be spread evenly"),
+        (["--tp", "2", "--nnodes", "2", "--dist-init-addr", "127.0.0.1:1"], "LOCKSTEP_SECRET"),
         (["--tp", "4", "--attn-dp-size", "3"], "use '--tp-size 4 --attn-dp-size 4 --ep-size 1' or"),
         (["--tp", "3"], "2 KV heads cannot be split"),
         (["--tp", "2", "--ep-size", "2"], "needs a model with experts"),
@@ -85,35 +73,6 @@ def test_help_imports_neither_torch_nor_the_http_stack():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--model-path" in result.stdout and "argparse" in imported
     assert not imported & {"torch", "transformers", "aiohttp", "numpy"}
-
-
-def test_a_killed_rank_fails_requests_and_ends_the_server(tiny):
-    with Server(tiny("mixtral").path, *TWO_GROUPS) as server:
-        ranks = server.ready().ranks
-        body = {"input_ids": [[1]] * 2000, "sampling_params": greedy(250), "stream": True}
-        stream = events(server.open("/generate", body))
-        next(stream)
-        ranks[1].kill()
-        assert "rank 1 was killed by signal 9" in list(stream)[-1]["error"]["message"]
-        assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1].startswith("error: rank 1 was killed")
-        assert all_gone(ranks)
-
-
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
-@pytest.mark.parametrize("when", ["loading", "serving"])
-def test_ranks_and_sockets_go_with_the_launcher(tiny, when, number, code):
-    with Server(tiny("llama").path, *TWO_GROUPS) as server:
-        if when == "serving":
-            server.ready()
-        within_seconds(60, lambda: [rank.cmdline()[-1:] for rank in server.ranks] == [["0"], ["1"]])
-        ranks = server.ranks
-        sockets = Path(ranks[0].cmdline()[-2])
-        server.process.send_signal(number)
-        assert server.process.wait(60) == code
-        within_seconds(60, lambda: all_gone(ranks))
-        assert not sockets.exists()
-        assert "Traceback" not in server.log
 
 
 def test_a_wheel_serves_from_outside_the_checkout(tiny, tmp_path):

@@ -1,0 +1,116 @@
+"""Node 0 of several: it admits the others, starts every node's ranks, and ends them together."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from distributed.errors import StartupError
+from distributed.network import Contact, Network, join_address, new_secret
+from distributed.transport import Inbox, WatchedOutbox
+from launch.launcher import Launcher, Seat
+from launch.local import RankProcesses
+from launch.node_messages import (
+    LAST_WORD_SECONDS,
+    Cluster,
+    Drain,
+    End,
+    Health,
+    Join,
+    Start,
+    ToHead,
+    ToWorker,
+)
+from launch.terms import describe_difference
+
+logger = logging.getLogger(__name__)
+
+
+class HeadLauncher(Launcher):
+    def __init__(
+        self, cluster: Cluster, on_failure: Callable[[str], None], on_drain: Callable[[], None]
+    ) -> None:
+        super().__init__(on_failure)
+        self._cluster = cluster
+        self._on_drain = on_drain
+        self._wanted = {seat.node for seat in cluster.seats} - {0}
+        self._workers: dict[int, WatchedOutbox[ToWorker]] = {}
+        self._refusals: dict[int, str] = {}
+        self._complete = asyncio.Event()
+        self._processes = RankProcesses(on_failure)
+        self._inbox: Inbox[ToHead] | None = None
+
+    async def place(self) -> tuple[Network, list[Seat]]:
+        cluster = self._cluster
+        try:
+            host = await cluster.resolve_host()
+            self._inbox = Inbox(Network(host=host, secret=cluster.secret), ToHead, cluster.port)
+        except (OSError, UnicodeError, zmq.ZMQError) as error:
+            address = join_address(cluster.host, cluster.port)
+            raise StartupError(f"cannot listen on --dist-init-addr {address}: {error}") from error
+        self._inbox.listen(self._handle)
+        logger.info("Waiting for nodes %s at %s", sorted(self._wanted), self._inbox.address)
+        try:
+            await asyncio.wait_for(self._complete.wait(), cluster.timeout)
+        except TimeoutError:
+            missing = sorted(self._wanted - self._workers.keys())
+            refusals = "".join(f"; {self._refusals[n]}" for n in missing if n in self._refusals)
+            raise StartupError(
+                f"nodes {missing} did not join at {self._inbox.address} within --dist-timeout "
+                f"{cluster.timeout:g} s: {len(self._wanted) + 1} nodes are wanted, and "
+                f"{[0, *sorted(self._workers)]} are here{refusals}"
+            ) from None
+        # Each launch has a secret of its own, so that a rank left from another cannot speak.
+        return Network(host=host, secret=new_secret()), cluster.seats
+
+    def start(self, entry_point: str, contact: Contact) -> None:
+        self._tell_workers(Start(entry_point, contact.address, contact.secret or ""))
+        self._processes.start(entry_point, contact, self._cluster.ranks_on(0))
+
+    def share_health(self, problem: str | None) -> None:
+        self._tell_workers(Health(problem))
+
+    def stop(self, cause: str | None) -> None:
+        self._tell_workers(End(cause))
+        for worker in self._workers.values():
+            worker.close()
+        if self._inbox is not None:
+            self._inbox.close()
+        self._processes.stop()
+
+    def _tell_workers(self, message: ToWorker) -> None:
+        for worker in self._workers.values():
+            worker.send(message)
+
+    def _handle(self, message: ToHead) -> None:
+        if isinstance(message, Join):
+            self._admit(message)
+        elif isinstance(message, Drain):
+            self._on_drain()
+        elif message.cause:
+            self.on_failure(message.cause)
+
+    def _admit(self, join: Join) -> None:
+        node = join.node
+
+        def on_lost() -> None:
+            cause = f"node {node}, with ranks {self._cluster.ranks_on(node)}, died or is cut off"
+            asyncio.get_running_loop().call_later(LAST_WORD_SECONDS, self.on_failure, cause)
+
+        contact = Contact(join.address, self._cluster.secret)
+        worker = WatchedOutbox[ToWorker](contact, on_lost, on_lost)
+        reason = describe_difference(self._cluster.terms, join.terms, "node 0", f"node {node}")
+        if reason is None and node in self._workers:
+            reason = f"another node has --node-rank {node} already"
+        if reason is not None:
+            self._refusals[node] = refusal = f"node {node} was refused: {reason}"
+            logger.warning("%s", refusal)
+            worker.send(End(refusal))
+            worker.close()
+            return
+        logger.info("Node %d joined from %s", node, join.address)
+        self._workers[node] = worker
+        worker.send(Health("the server is starting"))
+        if self._workers.keys() == self._wanted:
+            self._complete.set()

@@ -1,0 +1,38 @@
+"""What every way of starting ranks has in common."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from distributed.network import Contact, Network
+
+
+class Seat(NamedTuple):
+    """Where one rank runs."""
+
+    node: int
+    gpu_id: int  # Among the cards that the rank can see.
+
+
+class Launcher:
+    """It lives on an event loop. Call `place`, then `start`, and `stop` whatever happens.
+
+    It calls `on_failure` with the cause when a rank or a node ends by itself.
+    """
+
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self.on_failure = on_failure
+
+    async def place(self) -> tuple[Network, list[Seat]]:
+        """Wait for the machines. Returns where this process is to listen, and each rank's seat."""
+        raise NotImplementedError
+
+    def start(self, entry_point: str, contact: Contact) -> None:
+        """Run `entry_point(rank, contact)`, given as "module:function", once for each rank."""
+        raise NotImplementedError
+
+    def share_health(self, problem: str | None) -> None:
+        """Tell any other nodes what to answer their probes."""
+
+    def stop(self, cause: str | None) -> None:
+        """End every rank, because of a failure or, with no `cause`, on request."""
+        raise NotImplementedError

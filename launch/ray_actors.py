@@ -1,0 +1,169 @@
+"""One Ray actor for each rank, in a placement group that this process owns."""
+
+import asyncio
+import logging
+import os
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from distributed.errors import StartupError
+from distributed.network import Contact, Network, new_secret
+from launch.launcher import Launcher, Seat
+from launch.terms import describe_difference, software_terms
+from launch.threads import in_thread
+
+logger = logging.getLogger(__name__)
+
+
+class _Place(NamedTuple):
+    node_id: str
+    host: str
+    cards: list[str]
+    terms: dict[str, str]
+
+
+class LockstepRank:
+    def describe(self) -> _Place:
+        context = ray.get_runtime_context()
+        cards = context.get_accelerator_ids().get("GPU", [])
+        return _Place(
+            context.get_node_id(), ray.util.get_node_ip_address(), cards, software_terms()
+        )
+
+    def run(self, entry_point: str, rank: int, contact: Contact, cards: list[str]) -> None:
+        if cards:  # NCCL needs to see a peer's card to reach it directly.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
+        pkgutil.resolve_name(entry_point)(rank, contact)
+
+
+def ranks_per_bundle(capacities: Sequence[int], ranks: int, group_size: int) -> int:
+    """A bundle stays on one node. It holds a whole group, or the largest part of one that fits."""
+    for size in range(group_size, 1, -1):
+        if group_size % size == 0 and sum(room // size * size for room in capacities) >= ranks:
+            return size
+    return 1
+
+
+class RayLauncher(Launcher):
+    def __init__(
+        self,
+        ranks: int,
+        group_size: int,
+        wants_gpus: bool | None,
+        timeout: float,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        """With `wants_gpus` None, each rank takes a GPU if the cluster has any."""
+        super().__init__(on_failure)
+        self._ranks = ranks
+        self._group_size = group_size
+        self._wants_gpus = wants_gpus
+        self._timeout = timeout
+        self._group: PlacementGroup | None = None
+        self._actors: list[Any] = []
+        self._cards: list[list[str]] = []  # For each rank, all of this launch's on its node.
+        self._watchers: list[asyncio.Future[None]] = []
+
+    async def place(self) -> tuple[Network, list[Seat]]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                await in_thread(_connect)
+                places = await self._place_actors()
+        except TimeoutError:
+            raise StartupError(self._describe_shortage()) from None
+        except RayError as error:
+            raise StartupError(f"Ray could not start a rank: {_summary(error)}") from error
+        return Network(host=ray.util.get_node_ip_address(), secret=new_secret()), self._seat(places)
+
+    def start(self, entry_point: str, contact: Contact) -> None:
+        async def watch(rank: int) -> None:
+            try:
+                await self._actors[rank].run.remote(entry_point, rank, contact, self._cards[rank])
+            except RayError as error:
+                self.on_failure(f"rank {rank} was lost: {_summary(error)}")
+
+        self._watchers = [asyncio.ensure_future(watch(rank)) for rank in range(self._ranks)]
+
+    def stop(self, cause: str | None) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        for actor in self._actors:
+            ray.kill(actor)
+        if self._group is not None:
+            remove_placement_group(self._group)
+
+    async def _place_actors(self) -> list[_Place]:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if self._wants_gpus is None:
+            self._wants_gpus = any(node.get("GPU") for node in nodes)
+        needs = {"CPU": 1, "GPU": int(self._wants_gpus)}
+        kinds = [kind for kind in needs if needs[kind]]
+        capacities = [int(min(node.get(kind, 0) for kind in kinds)) for node in nodes]
+        size = ranks_per_bundle(capacities, self._ranks, self._group_size)
+        # Nothing is named, so any number of launches can share a cluster.
+        bundles = [dict.fromkeys(kinds, float(size))] * (self._ranks // size)
+        self._group = group = placement_group(bundles, strategy="PACK")
+        logger.info("Asking Ray for %d bundles of %s", len(bundles), bundles[0])
+        await group.ready()
+        for rank in range(self._ranks):
+            actor: Any = ray.remote(LockstepRank).options(
+                num_cpus=needs["CPU"],
+                num_gpus=needs["GPU"],
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // size),
+            )
+            self._actors.append(actor.remote())
+        return [await place for place in [actor.describe.remote() for actor in self._actors]]
+
+    def _seat(self, places: list[_Place]) -> list[Seat]:
+        """Number the ranks node by node, so that neighbours share one wherever they can."""
+        nodes = list(dict.fromkeys(place.node_id for place in places))
+        order = sorted(range(len(places)), key=lambda index: nodes.index(places[index].node_id))
+        self._actors = [self._actors[index] for index in order]
+        own_terms, seats = software_terms(), []
+        for rank, place in enumerate(places[index] for index in order):
+            node = nodes.index(place.node_id)
+            names = "the driver", f"Ray's node {place.host}"
+            if difference := describe_difference(own_terms, place.terms, *names):
+                raise StartupError(difference)
+            cards = sorted(
+                c for other in places if other.node_id == place.node_id for c in other.cards
+            )
+            self._cards.append(cards)
+            seats.append(Seat(node, cards.index(place.cards[0]) if cards else 0))
+            card = f"GPU {place.cards[0]}" if cards else "no GPU"
+            logger.info("Rank %d is on node %d (%s), with %s", rank, node, place.host, card)
+        return seats
+
+    def _describe_shortage(self) -> str:
+        deadline = f"within --dist-timeout {self._timeout:g} s"
+        if self._group is None:
+            return f"the Ray cluster did not answer {deadline}"
+        free, total = ray.available_resources(), ray.cluster_resources()
+        bundles = self._group.bundle_specs
+        have = " and ".join(
+            f"{free.get(kind, 0):g} of {total.get(kind, 0):g} {kind}s free" for kind in bundles[0]
+        )
+        wanted = " and ".join(f"{self._ranks} {kind}s" for kind in bundles[0])
+        return (
+            f"Ray did not place {self._ranks} ranks {deadline}: they want {wanted}, "
+            f"{self._ranks // len(bundles)} to a node at least, and the cluster has {have}"
+        )
+
+
+def _connect() -> None:
+    if not ray.is_initialized():
+        try:
+            # Never a cluster of its own: that would hide a wrong address.
+            ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)
+        except Exception as error:  # Ray has no one class for a failure to connect.
+            raise StartupError(f"cannot join a Ray cluster: {_summary(error)}") from error
+
+
+def _summary(error: BaseException) -> str:
+    return " ".join(str(error).split())

@@ -1,0 +1,36 @@
+"""What the nodes of one launch must have in common, and how they differ if they do not."""
+
+import hashlib
+from collections.abc import Mapping
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+PACKAGES = ("distributed", "graph_runner", "launch", "model_executor", "runtime", "scheduler")
+
+
+def package_folder(name: str) -> Path:
+    spec = find_spec(name)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def software_terms() -> dict[str, str]:
+    """A digest of the source stands for the version, since two commits can share a number."""
+    digest = hashlib.sha256()
+    for package in PACKAGES:
+        for path in sorted(package_folder(package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return {"the Lockstep version": digest.hexdigest()[:12], "the torch version": version("torch")}
+
+
+def describe_difference(
+    first: Mapping[str, str], second: Mapping[str, str], first_name: str, second_name: str
+) -> str | None:
+    differences = [
+        f"{term} is {second.get(term, 'absent')} on {second_name} "
+        f"but {first.get(term, 'absent')} on {first_name}"
+        for term in {**first, **second}
+        if first.get(term) != second.get(term)
+    ]
+    return "; ".join(differences) or None

@@ -1,0 +1,59 @@
+"""A rank's heartbeat. It has a thread of its own, so it can say where a stuck rank is."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from distributed.network import Contact
+from distributed.transport import Outbox
+from launch.terms import PACKAGES
+from runtime.messages import Heartbeat
+
+BEAT_SECONDS = 0.5
+
+
+class Pulse:
+    """Made on the thread that it watches."""
+
+    def __init__(self, rank: int, front_end: Contact) -> None:
+        self.step = 0
+        self._busy_since: float | None = None
+        arguments = (rank, front_end, threading.get_ident())
+        threading.Thread(target=self._beat, args=arguments, daemon=True).start()
+
+    def rest(self) -> None:
+        self._busy_since = None
+
+    def wake(self) -> None:
+        self._busy_since = time.monotonic()
+
+    def begin_step(self) -> None:
+        self.step += 1
+        self.wake()
+
+    def _beat(self, rank: int, front_end: Contact, watched: int) -> None:
+        outbox = Outbox[Heartbeat](front_end.secret, front_end.address)
+        while True:
+            since = self._busy_since
+            busy = 0.0 if since is None else time.monotonic() - since
+            where = ""
+            if busy > BEAT_SECONDS:
+                where = own_innermost(traceback.walk_stack(sys._current_frames()[watched]))
+            outbox.send(Heartbeat(rank, self.step, busy, where, is_among_peers(where)))
+            time.sleep(BEAT_SECONDS)
+
+
+def own_innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of `frames` that is in this project's code, as `module.function`."""
+    for frame, _ in frames:
+        if (module := frame.f_globals.get("__name__", "")).partition(".")[0] in PACKAGES:
+            return f"{module}.{frame.f_code.co_qualname}"
+    return ""
+
+
+def is_among_peers(where: str) -> bool:
+    """Whether a rank that stops or fails there has only met another rank's trouble."""
+    return where.startswith("distributed.")

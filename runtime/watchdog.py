@@ -1,0 +1,52 @@
+"""Judges the ranks by their heartbeats, and names the ones at fault."""
+
+from runtime.messages import Heartbeat
+
+TICK_SECONDS = 0.25
+# A probe fails after this much silence, or half the timeout if that is less.
+SUSPECT_SILENCE = 5.0
+# Loading torch's libraries holds the GIL, which stops a healthy rank's heartbeat.
+START_UP_ALLOWANCE = 10.0
+
+
+class Watchdog:
+    """Silence is counted in ticks, so that a pause of this process blames no rank."""
+
+    def __init__(self, ranks: int, timeout: float) -> None:
+        self.starting = True
+        self._timeout = timeout
+        self._beats = [Heartbeat(rank, 0, 0, "", False) for rank in range(ranks)]
+        self._silences = [0.0] * ranks
+
+    def hear(self, beat: Heartbeat) -> None:
+        self._beats[beat.rank], self._silences[beat.rank] = beat, 0
+
+    def tick(self) -> None:
+        self._silences = [silence + TICK_SECONDS for silence in self._silences]
+
+    def suspicion(self) -> str | None:
+        """Why a probe should fail, though the ranks may yet recover."""
+        return self._judge(min(SUSPECT_SILENCE, self._timeout / 2), self._timeout / 2)
+
+    def verdict(self) -> str | None:
+        """Why the ranks must be ended."""
+        fault = self._judge(self._timeout + START_UP_ALLOWANCE * self.starting, self._timeout)
+        return fault and f"{fault}, past --watchdog-timeout {self._timeout:g}"
+
+    def _judge(self, longest_silence: float, longest_step: float) -> str | None:
+        silence, rank = max((silence, rank) for rank, silence in enumerate(self._silences))
+        slow = [beat for beat in self._beats if beat.busy_seconds > longest_step]
+        # Its peers may have begun to wait for a frozen rank just before its last heartbeat was due.
+        if silence > longest_silence or (slow and silence > longest_step / 2):
+            when = "while starting" if self.starting else f"at step {self._beats[rank].step}"
+            return f"rank {rank} froze {when}, and has been silent for {silence:.0f} s"
+        if not slow:
+            return None
+        # Likewise, the rank that they wait for may have begun its step after them.
+        busy = (beat for beat in self._beats if beat.busy_seconds > longest_step / 2)
+        stuck = [beat for beat in busy if not beat.waits_for_peers] or slow
+        return "; ".join(
+            f"rank {beat.rank} has been stuck in step {beat.step} for {beat.busy_seconds:.0f} s, "
+            f"in {beat.where}"
+            for beat in stuck
+        )

@@ -1,0 +1,109 @@
+"""`test_ray.py` runs this in namespaces of its own. The head has no GPU; workers have 3 and 1."""
+
+import fcntl
+import json
+import os
+import re
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from oracle import assert_matches, generate, random_prompts, within_seconds
+from server_process import Client, all_gone, endless_stream
+
+DASHBOARD = "http://127.0.0.1:8265"
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+
+def run(*command, check=True, **variables):
+    arguments, environment = [str(part) for part in command], os.environ | variables
+    result = subprocess.run(arguments, capture_output=True, text=True, env=environment, cwd="/")
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result
+
+
+def ray_job(action, *arguments, **options):
+    return run(
+        "python", "-m", "launch.ray_job", action, "--address", DASHBOARD, *arguments, **options
+    )
+
+
+def listed(kind, state):
+    found = run(
+        "ray", "list", kind, "--address", DASHBOARD, "--format=json", f"--filter=state={state}"
+    )
+    return json.loads(found.stdout) if found.stdout.startswith("[") else []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    assert not any(link.isup for link in psutil.net_if_stats().values()), "run test_ray.py instead"
+    with socket.socket() as control:
+        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        os.environ.update(HOME=home, PATH=path, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0")
+        os.environ["RAY_AUTH_MODE"] = "token"
+        run("ray", "get-auth-token", "--generate")
+        start = ["ray", "start", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
+        run(*start, "--head", "--num-cpus=0", "--num-gpus=0")
+        for gpus in (3, 1):
+            ports = f"--min-worker-port={20000 + gpus * 1000}", "--dashboard-agent-listen-port=0"
+            size = f"--num-cpus={gpus}", f"--num-gpus={gpus}"
+            run(*start, "--address=127.0.0.1:6379", *size, *ports)
+        yield
+
+
+def submit(model, *flags):
+    result = ray_job("submit", "--", "--model-path", model, "--skip-tokenizer-init", *flags)
+    job, url = re.fullmatch(r"job: (\S+)\nurl: (\S+)\n", result.stdout).groups()
+    ranks = [psutil.Process(rank["pid"]) for rank in Client(url).call("/server_info")["ranks"]]
+    seats = re.findall(r"Rank \d is on node (\d) .* with GPU (\d)", result.stderr)
+    return job, Client(url), ranks, seats
+
+
+def test_jobs_coexist_and_each_leaves_nothing_behind(tiny):
+    dense, experts, prompts = tiny("llama"), tiny("mixtral"), random_prompts(5, 30, 17, 9)
+    first, first_server, first_ranks, seats = submit(dense.path, "--tp", 2)
+    assert sorted(seats) == [("0", "0"), ("0", "1")], "a group stays on one node"
+    second, second_server, second_ranks, seats = submit(
+        experts.path, "--tp", 2, "--attn-dp-size", 2
+    )
+    assert {(node, gpu) for node, gpu in seats} in (
+        {("0", "2"), ("1", "0")},
+        {("0", "0"), ("1", "2")},
+    )
+    assert_matches(dense.model, prompts, generate(first_server, prompts, 8))
+    assert_matches(experts.model, prompts, generate(second_server, prompts, 8))
+    assert ray_job("status", second).stdout == f"status: RUNNING\nurl: {second_server.url}\n"
+
+    assert ray_job("stop", first).stdout == "status: STOPPED\n"
+    within_seconds(60, lambda: all_gone(first_ranks))
+    assert len(listed("placement-groups", "CREATED")) == 1
+    living = [actor for actor in listed("actors", "ALIVE") if actor["class_name"] == "LockstepRank"]
+    assert {actor["pid"] for actor in living} == {rank.pid for rank in second_ranks}
+    assert_matches(experts.model, prompts, generate(second_server, prompts, 8))
+
+    flags = ["--model-path", dense.path, "--skip-tokenizer-init", "--dp", 3, "--dist-timeout", 5]
+    refused = ray_job("submit", "--", *flags, check=False)
+    assert refused.returncode == 1
+    assert re.search("they want 3 CPUs and 3 GPUs.* 2 of 4 GPUs free", refused.stderr)
+
+    stream = endless_stream(second_server)
+    second_ranks[1].kill()
+    assert "rank 1 was lost" in list(stream)[-1]["error"]["message"]
+    assert "error: rank 1 was lost" in ray_job("logs", "--follow", second).stdout
+    within_seconds(60, lambda: all_gone(second_ranks))
+    assert listed("placement-groups", "CREATED") == []
+
+
+def test_a_wrong_token_is_refused_in_one_line():
+    refused = ray_job("status", "any", check=False, RAY_AUTH_TOKEN="0" * 64)
+    assert refused.returncode == 1
+    assert re.fullmatch(r"error: .*[Aa]uthentication.*\n", refused.stderr)

@@ -1,0 +1,35 @@
+"""Ray runs only where it can reach nothing but loopback, and where it cannot outlive the test."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launch.ray_actors import ranks_per_bundle
+
+# Ray's dashboard would otherwise look for cloud metadata addresses.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--pid",
+    "--mount-proc",
+    "--fork",
+    "--kill-child",
+]
+
+
+def test_jobs_on_a_real_cluster():
+    cases = Path(__file__).with_name("on_a_ray_cluster.py")
+    command = [*ISOLATED, "sh", "-c", '"$@"', "init", sys.executable, "-m", "pytest", "-x", cases]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("capacities", "ranks", "group_size", "size"),
+    [([8, 8], 16, 4, 4), ([8, 8], 16, 16, 8), ([6, 2], 8, 4, 2), ([3, 1], 4, 2, 1), ([], 2, 2, 1)],
+)
+def test_a_group_stays_on_one_node_or_is_cut_as_little_as_fits(capacities, ranks, group_size, size):
+    assert ranks_per_bundle(capacities, ranks, group_size) == size

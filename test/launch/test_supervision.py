@@ -1,0 +1,124 @@
+"""Each process is killed, frozen or signalled. Signals go only to processes started here."""
+
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from oracle import greedy, within_seconds
+from server_process import Server, all_gone, endless_stream, events, free_port
+
+CPU = ["--skip-tokenizer-init", "--device", "cpu"]
+TWO_GROUPS = [*CPU, "--tp", 2, "--attn-dp-size", 2]
+WATCHDOG = ["--watchdog-timeout", 4]
+
+
+def started_ranks(server):
+    within_seconds(60, lambda: [rank.cmdline()[-1:] for rank in server.ranks] == [["0"], ["1"]])
+    return server.ranks
+
+
+@pytest.mark.parametrize(
+    ("when", "victim", "number", "cause"),
+    [
+        ("loading", 0, signal.SIGKILL, "rank 0 was killed by signal 9"),
+        ("loading", 1, signal.SIGSTOP, "rank 1 froze while starting"),
+        ("idle", 1, signal.SIGSTOP, "rank 1 froze at step 0"),
+        ("busy", 0, signal.SIGSTOP, "rank 0 froze at step"),
+        ("busy", 1, signal.SIGKILL, "rank 1 was killed by signal 9"),
+    ],
+)
+def test_a_lost_rank_is_named_to_clients_and_ends_everything(tiny, when, victim, number, cause):
+    port = free_port()
+    with Server(tiny("mixtral").path, *TWO_GROUPS, *WATCHDOG, "--port", port) as server:
+        ranks = started_ranks(server.listening() if when == "loading" else server.ready())
+        assert server.health()[0] == (503 if when == "loading" else 200)
+        stream = endless_stream(server) if when == "busy" else None
+        ranks[victim].send_signal(number)
+        if when == "idle":
+            within_seconds(60, lambda: server.health()[0] == 503)
+            assert cause in server.health()[1]
+        if stream:
+            assert cause in list(stream)[-1]["error"]["message"]
+        assert server.failure().startswith(f"error: {cause}")
+        assert "Traceback" not in server.log
+        assert all_gone(ranks)
+    socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.parametrize(
+    ("when", "number", "code"),
+    [
+        ("loading", signal.SIGINT, 0),
+        ("loading", signal.SIGTERM, 0),
+        ("loading", signal.SIGKILL, -9),
+        ("busy", signal.SIGINT, 0),
+        ("busy", signal.SIGKILL, -9),
+        ("busy", signal.SIGSTOP, -9),
+    ],
+)
+def test_ranks_sockets_and_clients_go_with_the_launcher(tiny, when, number, code):
+    with Server(tiny("llama").path, *TWO_GROUPS, *WATCHDOG) as server:
+        stream = endless_stream(server.ready()) if when == "busy" else None
+        ranks = started_ranks(server)
+        sockets = Path(ranks[0].cmdline()[-2].removeprefix("ipc://")).parent
+        server.process.send_signal(number)
+        if stream and code:
+            with pytest.raises(Exception, match=r"IncompleteRead|reset|without \[DONE\]"):
+                list(stream)
+        elif stream:
+            assert "has stopped" in list(stream)[-1]["error"]["message"]
+        assert server.process.wait(60) == code
+        within_seconds(60, lambda: all_gone(ranks))
+        assert not sockets.exists()
+        assert "Traceback" not in server.log
+
+
+SLOW_STEPS = """
+import model_executor.executor as module
+run = module.Executor.run
+def slowed(self, plan, needs, read):
+    tokens = sum(need.prefill_tokens for need in needs)
+    time.sleep({seconds} * (tokens > 1 and rank == {rank}))
+    return run(self, plan, needs, read)
+module.Executor.run = slowed
+"""
+
+
+def slow_prefill(tmp_path, monkeypatch, rank, seconds):
+    """Ranks inherit the import path, and so this `sitecustomize`."""
+    patch = SLOW_STEPS.format(rank=rank, seconds=seconds).replace("\n", "\n    ")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\nif 'launch.rank_process' in sys.orig_argv:\n"
+        f"    rank = int(sys.orig_argv[-1]){patch}"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+
+def test_a_stuck_rank_is_named_and_not_the_one_that_waits_for_it(tiny, tmp_path, monkeypatch):
+    slow_prefill(tmp_path, monkeypatch, rank=1, seconds=3600)
+    with Server(tiny("llama").path, *CPU, "--tp", 2, *WATCHDOG) as server:
+        with server.ready().open("/generate", {"input_ids": [1, 2, 3]}) as response:
+            assert response.status == 500
+        line = server.failure()
+        assert line.startswith("error: rank 1 has been stuck in step 1 for")
+        assert "rank 0" not in line
+
+
+def test_a_prefill_that_outlasts_the_watchdog_is_healthy_and_sigterm_lets_it_finish(
+    tiny, tmp_path, monkeypatch
+):
+    slow_prefill(tmp_path, monkeypatch, rank=0, seconds=0.25)
+    with Server(tiny("llama").path, *CPU, *WATCHDOG, "--chunked-prefill-size", 8) as server:
+        body = {"input_ids": [5] * 240, "sampling_params": greedy(4), "stream": True}
+        response, ranks = server.ready().open("/generate", body), server.ranks
+
+        for _ in range(20):
+            server.call("/server_info")  # It is answered between two of the 30 chunks.
+            assert server.health()[0] == 200
+        server.process.terminate()
+        within_seconds(60, lambda: "shutting down" in server.health()[1])
+        assert server.open("/generate", {"input_ids": [1]}).status == 503
+        assert len(list(events(response))[-1]["output_ids"]) == 4
+        assert server.process.wait(60) == 0
+        assert all_gone(ranks)
