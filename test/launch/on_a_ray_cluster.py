@@ -54,9 +54,9 @@ def cluster():
         start = ["ray", "start", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
         run(*start, "--head", "--num-cpus=0", "--num-gpus=0")
         for gpus in (3, 1):
-            ports = f"--min-worker-port={20000 + gpus * 1000}", "--dashboard-agent-listen-port=0"
+            ports = f"--min-worker-port=2{gpus}000", f"--max-worker-port=2{gpus}999"
             size = f"--num-cpus={gpus}", f"--num-gpus={gpus}"
-            run(*start, "--address=127.0.0.1:6379", *size, *ports)
+            run(*start, "--address=127.0.0.1:6379", *size, *ports, "--dashboard-agent-listen-port=0")
         yield
 
 

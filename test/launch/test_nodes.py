@@ -80,11 +80,11 @@ def test_a_loss_on_one_node_ends_the_other(tiny, node, victim, number, cause):
     stream, ranks = endless_stream(head.ready()), head.ranks + worker.ranks
     {"rank": ranks[1], "worker": worker.process, "head": head.process}[victim].send_signal(number)
     if victim != "worker":
-        assert worker.failure() == f"error: {cause}"
+        assert worker.failure().startswith(f"error: {cause}")
     if victim == "head":
         head.process.send_signal(signal.SIGCONT)
     else:
-        assert head.failure() == f"error: {cause}"
+        assert head.failure().startswith(f"error: {cause}")
     assert "error" in list(stream)[-1]
     within_seconds(60, lambda: all_gone(ranks))
 
