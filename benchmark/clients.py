@@ -130,8 +130,9 @@ def _be_a_client(tickets: int) -> None:
     cpu_before = time.process_time()
     outcomes = uvloop.run(_send_share(job, queue, start))
     result = Result(outcomes, time.process_time() - cpu_before)
-    sys.stdout.buffer.write(msgspec.json.encode(result) + b"\n")
-    sys.stdout.buffer.flush()
+    # Under PYTHONUNBUFFERED, `sys.stdout` may write only a part of a long line.
+    with os.fdopen(sys.stdout.fileno(), "wb", closefd=False) as parent:
+        parent.write(msgspec.json.encode(result) + b"\n")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -42,12 +43,20 @@ class _Vocabulary(msgspec.Struct):
     vocab_size: Annotated[int, msgspec.Meta(gt=0)]
 
 
+def _is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
 class Target:
     """A running server, and the requests to send it."""
 
     def __init__(self, url: str, settings: Settings, model: str | None = None) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise BenchmarkError(f"the URL must start with http:// or https://, got {url!r}")
+        if not _is_http_url(url):
+            raise BenchmarkError(f"expected a URL such as http://HOST:PORT, got {url!r}")
         self.url = url.rstrip("/").removesuffix("/v1")
         self.settings = settings
         self.model = model or self.get_json("/v1/models", _Models).data[0].id
@@ -58,10 +67,11 @@ class Target:
 
     def warm_up(self) -> None:
         """Failures are passed over: the measured requests will show them."""
+        bodies = [self._body(prompt) for prompt in warm_up_prompts(self.settings)]
 
         async def send_all() -> None:
             async with open_session() as session, asyncio.TaskGroup() as tasks:
-                for body in map(self._body, warm_up_prompts(self.settings)):
+                for body in bodies:
                     now, timeout = time.monotonic(), self.settings.timeout
                     tasks.create_task(send(session, self._route, body, now, timeout))
 
@@ -88,9 +98,7 @@ class Target:
 
         try:
             status, body = uvloop.run(fetch())
-        except aiohttp.InvalidURL as error:
-            raise BenchmarkError(f"{self.url} is not a valid URL") from error
-        except (aiohttp.ClientError, ValueError) as error:
+        except (aiohttp.ClientError, UnicodeError) as error:
             raise BenchmarkError(f"cannot get {url}: {printable(str(error))}") from error
         except TimeoutError as error:
             raise BenchmarkError(f"{url} did not answer in {seconds:g} s") from error

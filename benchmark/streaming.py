@@ -8,6 +8,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from benchmark.settings import BenchmarkError
+
 LONGEST_MESSAGE = 300
 # Below the time after which servers close an idle connection, which could fail a request.
 KEEP_ALIVE_SECONDS = 2
@@ -74,6 +76,8 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 def open_session() -> aiohttp.ClientSession:
     headers = {"Content-Type": "application/json"}
     if key := os.environ.get("OPENAI_API_KEY", "").strip():
+        if not key.isprintable():
+            raise BenchmarkError("OPENAI_API_KEY holds a line break or another control character")
         headers["Authorization"] = f"Bearer {key}"
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),

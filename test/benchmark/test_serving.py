@@ -150,11 +150,13 @@ def test_the_command_fails_when_every_request_does_and_shows_the_cause_as_text(m
     assert "4 failed (HTTP 400): [/red] is  [2Jwrong" in run.stdout
 
 
-def test_a_wrong_url_is_named(mock):
+def test_a_wrong_url_or_file_is_named(mock, tmp_path):
     with pytest.raises(BenchmarkError, match="/elsewhere/v1/models answered HTTP 404"):
         Target(mock.url + "/elsewhere", Settings())
-    with pytest.raises(BenchmarkError, match="must start with http"):
+    with pytest.raises(BenchmarkError, match="expected a URL"):
         Target(mock.url.removeprefix("http://"), Settings())
+    with pytest.raises(BenchmarkError, match=r"No such file .*absent"):
+        Target(mock.url, Settings(prompts=str(tmp_path / "absent"))).warm_up()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
