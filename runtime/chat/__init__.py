@@ -1,0 +1,1 @@
+"""Conversations as text: messages in; reasoning, content and tool calls out; grammars."""
