@@ -1,0 +1,58 @@
+"""What a schema or a regex must stay within before llguidance may see it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runtime.errors import RequestError
+
+MAX_SCHEMA_VALUES = 100_000
+MAX_SCHEMA_DEPTH = 100
+# Compiling takes time quadratic in these two.
+MAX_SCHEMA_KEYS = 2048  # In one object, or required of one.
+MAX_REGEX_CHARACTERS = 16_384
+# llguidance follows references by recursion, at about 5 KiB of stack a level, and an overflow
+# kills the process. This needs the usual 8 MiB in every thread that compiles.
+MAX_REFERENCE_LEVELS = 1000
+
+
+def check_regex(regex: str, field: str) -> None:
+    if len(regex) > MAX_REGEX_CHARACTERS:
+        raise RequestError(f"a regex is longer than {MAX_REGEX_CHARACTERS} characters", field)
+
+
+def check_schema(schema: Mapping[str, Any], field: str) -> None:
+    # No chain takes a reference twice, so the sum of their depths bounds the longest. The same
+    # text is another reference within another `$id`.
+    reference_depths: dict[tuple[int, str], int] = {}
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    values = 0
+    while pending:
+        node, depth, scope = pending.pop()
+        if isinstance(node, Mapping):
+            _check_object(node, field)
+            if any(isinstance(node.get(key), str) for key in ("$id", "id")):
+                scope = id(node)
+            if isinstance(target := node.get("$ref"), str):
+                known = reference_depths.get((scope, target), 0)
+                reference_depths[scope, target] = max(known, depth)
+            node = list(node.values())
+        if (values := values + len(node)) > MAX_SCHEMA_VALUES:
+            raise RequestError(f"the schema has more than {MAX_SCHEMA_VALUES} values", field)
+        if depth > MAX_SCHEMA_DEPTH:
+            raise RequestError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep", field)
+        pending += [(child, depth + 1, scope) for child in node if isinstance(child, dict | list)]
+    if sum(reference_depths.values()) > MAX_REFERENCE_LEVELS:
+        raise RequestError(
+            f"the depths of the distinct references add up to more than {MAX_REFERENCE_LEVELS}",
+            field,
+        )
+
+
+def _check_object(node: Mapping[str, Any], field: str) -> None:
+    required = node.get("required")
+    if max(len(node), len(required) if isinstance(required, list) else 0) > MAX_SCHEMA_KEYS:
+        raise RequestError(f"an object has more than {MAX_SCHEMA_KEYS} keys", field)
+    if isinstance(pattern := node.get("pattern"), str):
+        check_regex(pattern, field)
+    if isinstance(patterns := node.get("patternProperties"), dict):
+        check_regex(max(patterns, key=len, default=""), field)

@@ -1,0 +1,263 @@
+import json
+import random
+import re
+import subprocess
+import sys
+from functools import reduce
+
+import msgspec
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from runtime.chat.deltas import as_message
+from runtime.chat.grammars import (
+    MAX_GRAMMAR_CHARACTERS,
+    call_grammar,
+    json_grammar,
+    regex_grammar,
+    think_first,
+)
+from runtime.chat.messages import Function, Tool
+from runtime.chat.parser import ReplyParser
+from runtime.chat.reasoning import REASONING_FORMATS
+from runtime.chat.schema_limits import MAX_REFERENCE_LEVELS
+from runtime.chat.tool_formats import FORCED_CALLS
+from runtime.errors import RequestError
+
+THINK = REASONING_FORMATS["qwen3"]
+
+
+class Vocabulary:
+    """A token for every byte, and added ones that are not special, as Qwen3's `<think>` is not."""
+
+    def __init__(self, added=()):
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        self.text = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+        self.text.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self.text.decoder = decoders.ByteLevel()
+        self.text.add_special_tokens(["<|end|>"])
+        self.text.add_tokens(list(added))
+        self.added = {name: self.text.token_to_id(name) for name in added}
+        self.guidance = LLTokenizer(self.text.to_str(), eos_token=256)
+
+    def matcher(self, grammar):
+        matcher = LLMatcher(self.guidance, grammar, log_level=0)
+        assert matcher.get_error() == ""
+        return matcher
+
+    def accepts(self, grammar, *pieces):
+        matcher = self.matcher(grammar)
+        ids = [i for piece in pieces for i in self.text.encode(piece).ids]
+        for token in [*ids, self.guidance.eos_token]:
+            if not matcher.compute_logit_bias()[token]:
+                return False
+            assert matcher.consume_token(token)
+        return True
+
+    def sample(self, grammar, rng, favourites="\n"):
+        """What a model writes that takes a favourite character whenever it may."""
+        matcher, ids = self.matcher(grammar), []
+        liked = self.text.encode(favourites).ids
+        while not matcher.is_stopped():
+            allowed = [i for i, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            ids.append(rng.choice([i for i in liked if i in allowed] or allowed))
+            assert matcher.consume_token(ids[-1])
+            assert len(ids) < 3000
+        return self.text.decode(ids)
+
+
+BYTES, THINKER = Vocabulary(), Vocabulary(THINK.markers)
+
+
+def closed(**properties):
+    required = list(properties)
+    return {"properties": properties, "required": required, "additionalProperties": False}
+
+
+def referring(definition):
+    return {"$defs": {"value": definition}, **closed(a={"$ref": "#/$defs/value"})}
+
+
+def chain_of_references(length):
+    links = {f"{i}": {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
+    return {"$defs": {**links, f"{length}": {}}, "$ref": "#/$defs/0"}
+
+
+SCHEMA = {"type": "object", **closed(a={"type": "array", "items": {"enum": [1]}, "maxItems": 2})}
+ODD_NAME = 'a" | /.*/ \\\n<[1]> %json é🙂\x7f\x00'
+TOOLS = [
+    Tool(Function("flag", parameters=referring({"type": "boolean"}))),
+    Tool(Function("word", parameters=referring({"type": "string", "maxLength": 9}))),
+    Tool(Function(ODD_NAME)),
+]
+
+
+def calls(*pairs):
+    listed = [{"name": name, "arguments": arguments} for name, arguments in pairs]
+    return json.dumps(listed, ensure_ascii=False)
+
+
+def test_json_may_be_spaced_in_the_usual_ways():
+    grammar = json_grammar(SCHEMA, "schema")
+    for options in ({}, {"separators": (",", ":")}, {"indent": 4}, {"indent": "\t"}):
+        assert BYTES.accepts(grammar, json.dumps({"a": [1, 1]}, **options))
+    for text in ('{"a": [2]}', "{}", '{"a": []', '{\n\n"a": []}', '{"a": []}\n', '{"a":  []}'):
+        assert not BYTES.accepts(grammar, text)
+
+
+def test_no_schema_means_any_object():
+    grammar = json_grammar(None, "response_format")
+    assert BYTES.accepts(grammar, '{"x": [1, {"y": null}]}')
+    assert not BYTES.accepts(grammar, "[1]")
+
+
+@pytest.mark.parametrize("favourites", ["\n", " \t\r\n"])
+def test_a_model_that_loves_white_space_still_finishes(favourites):
+    loosened = SCHEMA | {"x-guidance": {"whitespace_pattern": r"\s+", "key_separator": "="}}
+    grammar, rng = json_grammar(loosened, "schema"), random.Random(0)
+    for _ in range(5):
+        assert json.loads(BYTES.sample(grammar, rng, favourites))["a"] in ([], [1], [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("regex", "good", "bad"),
+    [
+        (r"\d{2}-\w", "12-a", "1\N{ARABIC-INDIC DIGIT TWO}-a"),
+        ("a/ | /b", "a/ ", "b"),
+        ('a/\nstart: "b"', 'a/\nstart: "b"', "b"),
+        (r"a\\/i", "a\\/i", "A\\"),
+        ("a\r\tb", "a\r\tb", "ab"),
+        ("", "", "a"),
+    ],
+)
+def test_a_regex_is_never_read_as_grammar(regex, good, bad):
+    grammar = regex_grammar(regex, "regex")
+    assert BYTES.accepts(grammar, good)
+    assert not BYTES.accepts(grammar, bad)
+
+
+def test_any_escaped_text_is_a_regex_for_itself():
+    rng = random.Random(0)
+    for _ in range(100):
+        text = "".join(rng.choices('/\\"\n\r\t #|()[]%ié', k=rng.randint(1, 6)))
+        assert BYTES.accepts(regex_grammar(re.escape(text), "regex"), text), text
+
+
+@pytest.mark.parametrize(
+    ("make", "value", "word"),
+    [
+        (regex_grammar, "(a", "unclosed"),
+        (regex_grammar, "(?=a)b", "look-around"),
+        (regex_grammar, "a\\", "backslash"),
+        (regex_grammar, "a?" * 10_000, "longer"),
+        (json_grammar, {"pattern": "a?" * 10_000}, "longer"),
+        (json_grammar, {"const": "a" * MAX_GRAMMAR_CHARACTERS}, "longer"),
+        (json_grammar, {"required": list(map(str, range(3000)))}, "keys"),
+        (json_grammar, {"type": "text"}, "text"),
+        (json_grammar, {"$ref": "#/$defs/lost"}, "lost"),
+        (json_grammar, {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        (json_grammar, {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        (json_grammar, chain_of_references(2000), "references"),
+        (json_grammar, {"properties": dict.fromkeys(map(str, range(3000)), True)}, "keys"),
+        (json_grammar, {"enum": [0] * 200_000}, "values"),
+        (json_grammar, reduce(lambda s, _: {"items": s}, range(20_000), {}), "nested"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_constraint_is_refused_by_field(make, value, word):
+    with pytest.raises(RequestError, match=word) as caught:
+        make(value, "the_field")
+    assert caught.value.param == "the_field"
+    assert "answer:" not in caught.value.problem
+
+
+def test_the_longest_allowed_chain_of_references_compiles():
+    longest = chain_of_references(MAX_REFERENCE_LEVELS // 4 - 1)
+    assert BYTES.accepts(json_grammar(longest, "schema"), "[[[]]]")
+
+
+def test_a_forced_call_fits_its_own_tool():
+    grammar = call_grammar(TOOLS, "required", parallel=True)
+    assert BYTES.accepts(grammar, calls(("flag", {"a": True}), ("word", {"a": ""}), (ODD_NAME, {})))
+    for bad in (("flag", {"a": ""}), ("word", {"a": True}), (ODD_NAME, {"a": 1}), ("a", {})):
+        assert not BYTES.accepts(grammar, calls(bad))
+    assert not BYTES.accepts(grammar, "[]")
+
+
+def test_the_choice_limits_the_calls():
+    flag, word = ("flag", {"a": True}), ("word", {"a": ""})
+    single, named = call_grammar(TOOLS, "required", False), call_grammar(TOOLS, TOOLS[1], True)
+    for grammar in (single, named):
+        assert BYTES.accepts(grammar, calls(word))
+        assert not BYTES.accepts(grammar, calls(word, word))
+    assert not BYTES.accepts(named, calls(flag))
+    assert [call_grammar(TOOLS, choice, True) for choice in (None, "auto", "none")] == [None] * 3
+
+
+def test_whatever_is_forced_is_read_back_as_calls():
+    grammar, rng, names = call_grammar(TOOLS, "required", True), random.Random(0), set()
+    for _ in range(30):
+        text = BYTES.sample(grammar, rng, rng.choice(["\n", "\\]}"]))
+        parser = ReplyParser(THINK, FORCED_CALLS, TOOLS)
+        message = as_message(parser.feed(text) + parser.finish(), "x")
+        read = [call["function"] for call in message["tool_calls"]]
+        assert [f | {"arguments": json.loads(f["arguments"])} for f in read] == json.loads(text)
+        assert message["content"] is None
+        names |= {function["name"] for function in read}
+    assert len(names) == len(TOOLS)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        {"parameters": {"type": "string"}},
+        {"parameters": closed(a={"type": "text"})},
+        {"parameters": closed(a={"uniqueItems": True}), "strict": True},
+    ],
+)
+def test_a_bad_tool_is_named(function):
+    bad = msgspec.convert({"function": {"name": "bad", **function}}, Tool)
+    with pytest.raises(RequestError) as caught:
+        call_grammar([TOOLS[0], bad], "required", True)
+    assert caught.value.param == "tools[1].function.parameters"
+
+
+def test_a_tool_that_is_not_strict_may_use_keywords_that_are_not_enforced():
+    tool = Tool(Function("f", parameters=closed(a={"type": "array", "uniqueItems": True})))
+    assert BYTES.accepts(call_grammar([tool], tool, True), calls(("f", {"a": [1]})))
+
+
+@pytest.mark.parametrize("vocabulary", [THINKER, BYTES], ids=["tokens", "spelled"])
+@pytest.mark.parametrize(
+    ("grammar", "answer"),
+    [
+        (json_grammar(SCHEMA, "schema"), '{"a": []}'),
+        (regex_grammar("yes|no", "regex"), "no"),
+        (call_grammar(TOOLS, "required", True), calls(("flag", {"a": True}))),
+    ],
+    ids=["json", "regex", "call"],
+)
+def test_the_constraint_starts_after_the_thinking(vocabulary, grammar, answer):
+    def accepts(prompt, *pieces):
+        return vocabulary.accepts(think_first(grammar, THINK, prompt, vocabulary.added), *pieces)
+
+    assert accepts("Hi", "<think>\nIs 1 < 2?\n</think>\n\n" + answer)
+    assert accepts("Hi", "<think></think>" + answer)
+    assert accepts("Hi", answer)
+    assert not accepts("Hi", "<think>a</think>b")
+    assert not accepts("Hi", "<think>a</think>\n\n\n" + answer)
+    assert accepts("Hi<think>\n", "a</think>" + answer)
+    assert not accepts("Hi<think>\n", answer)
+    # The parser cannot tell a spelled marker from the token, so the grammar must not either.
+    assert accepts("Hi<think>\n", "a</thi", "nk>" + answer)
+    assert not accepts("Hi<think>\n", "a</thi", "nk>b</think>" + answer)
+    assert accepts("Hi<think></think>\n", answer)
+    assert not accepts("Hi<think></think>\n", "<think>a</think>" + answer)
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, runtime.chat.grammars, runtime.chat.parser; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "runtime.chat.tool_formats" in loaded
+    assert not {"torch", "aiohttp", "transformers", "llguidance"} & set(loaded)
