@@ -4,6 +4,7 @@ import ipaddress
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 
 import psutil
 import torch
@@ -29,9 +30,13 @@ class RankSet:
     index: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
+    # A ring adds a row's terms in an order that depends on where the row lies. This one does not.
+    sums_in_order: bool = False
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.sums_in_order:
+            tensor.copy_(reduce(torch.add, self.all_gather(tensor).chunk(self.size)))
+        elif self.size > 1:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
@@ -48,6 +53,8 @@ class RankSet:
         """This member's rows of the sum."""
         if self.size == 1:
             return whole
+        if self.sums_in_order:
+            return self.all_reduce(whole).chunk(self.size)[self.index].clone()
         part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
         _reduce_scatter(part, whole, group=self.process_group)
         return part
@@ -86,7 +93,7 @@ def join_ranks(rank: int, count: int, rendezvous: Rendezvous) -> RankSet:
 
 
 def form_groups(
-    host: RankSet, topology: Topology, device: torch.device, shares_cards: bool
+    host: RankSet, topology: Topology, device: torch.device, shares_cards: bool, sums_in_order: bool
 ) -> ProcessGroups:
     if shares_cards:
         # NCCL refuses two ranks on one card unless they seem to be on different hosts.
@@ -98,7 +105,7 @@ def form_groups(
             return RankSet()
         backend = "nccl" if device.type == "cuda" else "gloo"
         own_group, _ = dist.new_subgroups(size, backend=backend, timeout=LONGEST_WAIT)
-        return RankSet(host.index % size, size, own_group)
+        return RankSet(host.index % size, size, own_group, sums_in_order and size > 2)
 
     world = neighbours(topology.tp_size)
     attention = world if topology.dp_size == 1 else neighbours(topology.attn_tp_size)

@@ -51,7 +51,7 @@ class LatentRound(NamedTuple):
 class StepAttention(NamedTuple):
     """All that depends on how tokens form requests. A layer sees it only inside an eager break."""
 
-    decode_tokens: int
+    absorbed_tokens: int  # The first so many meet a latent cache as it is, and the rest in rounds.
     work: Mapping[AttentionSpec | LatentAttentionSpec, Sequence[Attend]]
     latent_rounds: Sequence[LatentRound]
 

@@ -8,6 +8,8 @@ from model_executor.config import ExecutorConfig
 from model_executor.models.sizes import activation_values, conv_state_shape, weight_bytes
 
 MIB = 2**20
+SCORED_ROWS = 128  # Prompt tokens whose logits are held at once.
+HISTORY_BYTES = 4  # The id of each cached token.
 PEAK_FRACTION = 0.9  # Of the card, with everything counted.
 # Kernels that load later, and fragmentation.
 MARGIN_BYTES = 192 * MIB
@@ -62,7 +64,8 @@ def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
 
 def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
     page_size = config.limits.page_size
-    pages = pool_bytes // (kv_bytes_per_token(config, rank) * page_size) - 1  # One is for padding.
+    page_bytes = (kv_bytes_per_token(config, rank) + HISTORY_BYTES) * page_size
+    pages = pool_bytes // page_bytes - 1  # One is for padding.
     if config.max_total_tokens is not None:
         pages = min(pages, config.max_total_tokens // page_size)
     return max(pages, 0)
@@ -89,7 +92,9 @@ def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget
     eager_logits = sampled * vocab_size * 4 if sampled > config.logits_rows() else 0
     communicators = (topology.tp_size > 1) + (1 < topology.attn_tp_size < topology.tp_size)
 
-    overhead = rotary + activations * size + eager_logits + bytes_needed_later(config, rank)
+    # A deferred draw copies its logits, after the forward has freed its own memory.
+    scratch = max(activations * size, max(sampled, SCORED_ROWS) * vocab_size * 4)
+    overhead = rotary + scratch + eager_logits + bytes_needed_later(config, rank)
     overhead += CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES
     used = weights + states + logits + workspaces + overhead
     if config.mem_fraction_static is None:

@@ -47,6 +47,7 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     gpu_ids: tuple[int, ...]  # One for each rank of every replica.
     mem_fraction_static: float | None
     max_total_tokens: int | None
+    deterministic: bool
 
     @property
     def models(self) -> list[ModelConfig]:

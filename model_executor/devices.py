@@ -12,6 +12,7 @@ from distributed.collectives import ProcessGroups, form_groups, join_ranks
 from distributed.errors import StartupError
 from distributed.network import Rendezvous
 from model_executor.config import ExecutorConfig
+from model_executor.kernels.reference.invariant import InvariantKernels
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.phases import phase
 from model_executor.splitting import nearest_workable
@@ -38,9 +39,9 @@ def open_site(config: ExecutorConfig, rank: int, rendezvous: Rendezvous) -> Site
         # Measured, since two nodes or replicas may have the same card under different numbers.
         identities = host.share(_identity(device))
         sharers = identities.count(identities[rank])
-        kernels = _activate(device, sharers)
+        kernels = _activate(device, sharers, config.deterministic)
         shares_cards = device.type == "cuda" and len(set(identities)) < len(identities)
-        groups = form_groups(host, config.topology, device, shares_cards)
+        groups = form_groups(host, config.topology, device, shares_cards, config.deterministic)
         current.status = f"{device}, {config.dtype}"
     return Site(config, rank, device, sharers, kernels, groups)
 
@@ -69,12 +70,12 @@ def _identity(device: torch.device) -> int:
     return uuid.UUID(name).int % 2**63
 
 
-def _activate(device: torch.device, sharers: int) -> Kernels:
+def _activate(device: torch.device, sharers: int, invariant: bool) -> Kernels:
     """Make `device` this process's own, and return the kernels that run on it."""
     if device.type == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // sharers, 1))
-        return Kernels()
+        return InvariantKernels() if invariant else Kernels()
     for package in ("triton", "flashinfer"):
         if find_spec(package) is None:
             raise StartupError(
@@ -84,6 +85,7 @@ def _activate(device: torch.device, sharers: int) -> Kernels:
     torch.cuda.set_device(device)
     # The default stream cannot be captured, and a second stream would cost cuBLAS a workspace.
     torch.cuda.set_stream(torch.cuda.Stream(device))
+    from model_executor.kernels.triton.invariant import InvariantTritonKernels
     from model_executor.kernels.triton.suite import TritonKernels
 
-    return TritonKernels()
+    return InvariantTritonKernels() if invariant else TritonKernels()

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from model_executor.budget import SCORED_ROWS
 from scheduler.config import SchedulerConfig
 from scheduler.requests import LogprobQuery
-from scheduler.step_plan import PADDING_ROW, PrefillChunk, StepPlan
+from scheduler.step_plan import PADDING_ROW, Deferral, PrefillChunk, Scoring, StepPlan
+
+EVERY_KIND = LogprobQuery(1, (0,))
 
 
 def dummy_chunks(limits: SchedulerConfig, tokens: int, prefix: int = 0) -> list[PrefillChunk]:
@@ -25,10 +28,17 @@ def dummy_step(limits: SchedulerConfig, tokens: int, decodes: int, prefix: int =
     chunks = dummy_chunks(limits, tokens - sampled, prefix)
     # No real step samples for more requests than can run.
     room = limits.max_running_requests - decodes
+    chunks = [replace(chunk, samples=index < room) for index, chunk in enumerate(chunks)]
+    if chunks:
+        scoring = Scoring(0, chunks[0].token_ids[:SCORED_ROWS], EVERY_KIND)
+        chunks[0] = replace(chunks[0], scoring=scoring)
+    width = limits.rows_per_request
+    deferrals = [Deferral(PADDING_ROW, index, width, None) for index in range(0, sampled, width)]
     return StepPlan(
         decode_rows=[PADDING_ROW] * decodes,
-        chunks=[replace(chunk, samples=index < room) for index, chunk in enumerate(chunks)],
-        logprobs=dict.fromkeys(range(max(sampled, 1)), LogprobQuery(1, (0,))),
+        chunks=chunks,
+        logprobs=dict.fromkeys(range(max(sampled, 1)), EVERY_KIND),
+        deferrals=deferrals,
     )
 
 
@@ -46,5 +56,5 @@ def warm_up_steps(limits: SchedulerConfig, prefix: int) -> Iterator[StepPlan]:
         rows = range(limits.max_canvases * limits.canvas_length)
         yield StepPlan(
             canvas_rows=[PADDING_ROW] * limits.max_canvases,
-            logprobs=dict.fromkeys(rows, LogprobQuery(1, (0,))),
+            logprobs=dict.fromkeys(rows, EVERY_KIND),
         )

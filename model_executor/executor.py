@@ -1,17 +1,20 @@
-"""Runs step plans on one rank's device. Nothing here waits for the device."""
+"""Runs step plans on one rank's device. Only a grammar's masks ever wait for it."""
 
 from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from distributed.agreement import StepNeed
 from distributed.collectives import ProcessGroups
 from graph_runner.breaks import CaptureBackend
 from graph_runner.plan import RunnerCounters
+from model_executor.budget import SCORED_ROWS
 from model_executor.canvas import read_canvas
 from model_executor.config import ExecutorConfig
 from model_executor.decode_pass import DecodePass, Forward
+from model_executor.deferred_sampling import MaskSource, allow_all, draw_deferred, read_proposals
 from model_executor.drafting import Drafter, StandaloneDrafter
 from model_executor.layers.decoder import Decoder
 from model_executor.mixed_pass import MixedPass
@@ -72,21 +75,42 @@ class Executor:
     def counters(self) -> dict[str, RunnerCounters]:
         return {name: part.runner.counters for name, part in self.passes.items() if part.runner}
 
-    def run(self, plan: StepPlan, needs: Sequence[StepNeed], read: bool) -> PendingResult | None:
+    def allocate_cache(self, page_count: int) -> None:
+        """Replace the KV pool. Graphs hold its address, so this comes before any capture."""
+        self.table.allocate_history(page_count)
+        for model in self.models:
+            model.allocate_cache(page_count)
+
+    def run(
+        self,
+        plan: StepPlan,
+        needs: Sequence[StepNeed],
+        read: bool,
+        masks: MaskSource | None = None,
+    ) -> PendingResult | None:
         """Enqueue a step and, to `read` them, the copy of its results.
 
-        `needs` is what the groups agreed. An empty plan only serves the other groups.
+        `needs` is what the groups agreed. An empty plan only serves the other groups. If a request
+        has a grammar, `masks` is called once the forward is enqueued.
         """
         self.table.apply(plan)
         self._target.context.conv_states.restore(plan.admissions)
         if self._drafter:
             self._drafter.propose(plan, needs)
+        proposals = read_proposals(self.table, plan.deferrals) if read else None
         own_needs = self._target.taking_part(plan.need, needs)
         sampled = self._decode.run(plan.decode_rows, plan.chunks, own_needs)
+        if sampled and plan.deferrals:
+            bits = allow_all(0, self.config.target.spec.vocab_size)
+            if masks and any(one.grammar is not None for one in plan.deferrals):
+                bits = masks(proposals)
+            draw_deferred(self._target.context.kernels, self.table, sampled, plan.deferrals, bits)
         result = PendingResult(plan.logprobs) if read else None
         if result and sampled:
             count = len(plan.decode_rows) * self._width + sum(c.samples for c in plan.chunks)
             result.add(sampled.token_ids[:count], sampled.logits)
+        if sampled and plan.chunks:
+            self._score_prompts(plan, sampled.hidden, result)
         if self._drafter:
             self._drafter.follow(plan, needs, sampled)
         # After the chunks, so that a read can follow its prompt in the same step.
@@ -99,12 +123,23 @@ class Executor:
                 result.add(sampled.token_ids[:count], sampled.logits)
         return result
 
+    def _score_prompts(self, plan: StepPlan, hidden: Tensor, result: PendingResult | None) -> None:
+        """A few rows at a time, so that memory follows neither the prompt nor the chunk."""
+        first = len(plan.decode_rows) * self._width
+        for chunk in plan.chunks:
+            if scoring := chunk.scoring:
+                for start in range(0, len(scoring.next_ids), SCORED_ROWS):
+                    next_ids = scoring.next_ids[start : start + SCORED_ROWS]
+                    logits = self._target.logits(
+                        hidden[first + scoring.offset + start :][: len(next_ids)]
+                    )
+                    if result:
+                        result.add_prompt(next_ids, logits, scoring.query)
+            first += len(chunk.token_ids)
+
     def _sample_and_confirm(self, forward: Forward, decode_rows: int) -> Sampled:
-        sampled = forward(range(self._width))
-        rows, token_ids = sampled.rows, sampled.token_ids
+        sampled, kernels = forward(range(self._width)), self._target.context.kernels
         # A chunk has no proposals to check, which matters only if the decoding requests have some.
         verified = decode_rows if self._width > 1 else 0
-        for part, width in ((slice(verified), self._width), (slice(verified, None), 1)):
-            if len(own := rows[part]):
-                self._target.context.kernels.advance(self.table.rows, own, token_ids[part], width)
+        self.table.confirm(kernels, sampled.rows, sampled.token_ids, verified, self._width)
         return sampled

@@ -24,6 +24,7 @@ class Sampled(NamedTuple):
 
     hidden: Tensor  # For every token of the forward. The rest is for each sampled one.
     rows: Tensor
+    positions: Tensor
     token_ids: Tensor
     logits: Tensor
 
@@ -44,6 +45,7 @@ class RankModel:
         self.attention = AttentionPlanner(config, context, table)
         self.caches: list[LayerCache] = []
         self._decoder = decoder
+        self._is_draft = model.is_draft
         self._groups = groups
         self._logits = logits
         self._gathers = gathers = model.gathers(config.topology)
@@ -59,7 +61,6 @@ class RankModel:
         )
 
     def allocate_cache(self, page_count: int) -> None:
-        """Replace the KV pool. Graphs hold its address, so this comes before any capture."""
         model, placement, weights = self.context.model, self.context.placement, self.context.weights
         self.caches = allocate_cache(
             model,
@@ -76,7 +77,8 @@ class RankModel:
 
     def prepare(self, rows: Tensor, ids: Tensor | None, positions: Tensor, out: Tokens) -> Tokens:
         kernels, page_size = self.context.kernels, self.limits.page_size
-        kernels.prepare_tokens(self.table.rows, rows, ids, positions, page_size, out)
+        history = None if self._is_draft else self.table.history
+        kernels.prepare_tokens(self.table.rows, rows, ids, positions, page_size, out, history)
         return out
 
     def forward(
@@ -97,12 +99,17 @@ class RankModel:
 
     def sample(self, hidden: Tensor, rows: Tensor, positions: Tensor) -> Sampled:
         """Draw the token after each row of `hidden`."""
-        count, token_ids = len(rows), torch.empty_like(rows)
-        if count <= len(self._logits):
-            logits = self._logits[:count]
-        else:  # No graph is this large.
-            logits = self._logits.new_empty(count, self._logits.shape[1])
-        if count:
-            self._decoder.vocabulary.logits(hidden, self._groups.attention, logits)
+        token_ids, logits = torch.empty_like(rows), self.logits(hidden)
+        if len(rows):
             self.context.kernels.sample(logits, self.table.rows, rows, positions, token_ids)
-        return Sampled(hidden, rows, token_ids, logits)
+        return Sampled(hidden, rows, positions, token_ids, logits)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """They overwrite the logits of the call before."""
+        if len(hidden) <= len(self._logits):
+            logits = self._logits[: len(hidden)]
+        else:  # No graph is this large.
+            logits = self._logits.new_empty(len(hidden), self._logits.shape[1])
+        if len(hidden):
+            self._decoder.vocabulary.logits(hidden, self._groups.attention, logits)
+        return logits

@@ -46,8 +46,7 @@ def start_executor(site: Site, checkpoints: Sequence[str | None]) -> tuple[Execu
             d.context.weights.nbytes + d.context.conv_states.pool.nbytes for d in decoders
         )
         page_count = count_pages(site, static_bytes)
-        for model in executor.models:
-            model.allocate_cache(page_count)
+        executor.allocate_cache(page_count)
         size = sum(t.nbytes for model in executor.models for cache in model.caches for t in cache)
         current.status = f"{page_count * config.limits.page_size:,} tokens, {gib(size)}"
 
@@ -107,8 +106,7 @@ def _warm_up(executor: Executor, group: int) -> None:
         logger.info("Compiling any kernels that are not cached yet")
         prefix = 2 * max(model.attention.round_keys for model in executor.models)
         steps = list(warm_up_steps(config.limits, prefix))
-    for model in executor.models:
-        model.allocate_cache(0)
+    executor.allocate_cache(0)
     for plan in steps:
         if result := executor.run(plan, [plan.need] * config.topology.dp_size, read=True):
             result.wait()

@@ -15,12 +15,14 @@ from launch.local import LocalLauncher
 from launch.node_messages import Cluster
 from launch.terms import software_terms
 from runtime.config import seats_of, topology_of
+from runtime.flags import KEY_FLAGS
 
 SECRET_VARIABLE = "LOCKSTEP_SECRET"
 SHORTEST_SECRET = 16
 # Nodes may differ in these. Keys are among them, so that no refusal can show one.
-NODE_FLAGS = frozenset(
-    "node_rank host port log_level dist_init_addr dist_secret_file dist_timeout".split()  # noqa: SIM905
+NODE_FLAGS = (
+    *("node_rank", "host", "port", "log_level", "config"),
+    *("dist_init_addr", "dist_secret_file", "dist_timeout", *KEY_FLAGS),
 )
 
 

@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 
+from msgspec.structs import replace
+
 from distributed.errors import StartupError
 from distributed.topology import Topology, ceil_div
 from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_decode_buckets
@@ -79,7 +81,10 @@ def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConf
     if flags.model_path is None:
         raise StartupError("--model-path is required")
     topology, steps = topology_of(flags), draft_steps_of(flags)
-    target = ModelConfig(read_model_spec(fetch(flags.model_path, CONFIG_FILES)))
+    spec = read_model_spec(fetch(flags.model_path, CONFIG_FILES), flags.json_model_override_args)
+    if flags.sampling_defaults == "openai":
+        spec = replace(spec, sampling_defaults={})
+    target = ModelConfig(spec)
     limits = _limits(flags, target.spec, topology, steps)
     draft = _draft(flags.speculative_draft_model_path, target.spec, limits) if steps else None
     models = [target, draft] if draft else [target]
@@ -102,6 +107,7 @@ def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConf
         gpu_ids=tuple(seat.gpu_id for seat in seats_of(flags, topology)),
         mem_fraction_static=flags.mem_fraction_static,
         max_total_tokens=flags.max_total_tokens,
+        deterministic=flags.enable_deterministic_inference,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from distributed.errors import StartupError
-from runtime.api.fields import parse_json
+from runtime.api.body import parse_json
 from runtime.api.generate import answer_generate, prepare_generate
 from runtime.errors import RequestError
 from runtime.flags import flags_from_keywords
@@ -74,11 +74,11 @@ class Engine:
 
     def flush_cache(self, timeout: float = 0) -> None:
         """Empty the prefix cache, waiting up to `timeout` seconds for live requests to end."""
-        self._loop.run(self._front_end.flush_cache(timeout))
+        self._loop.run(self._front_end.require_ready().flush_cache(timeout))
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         async def abort() -> None:
-            self._front_end.abort(rid, abort_all)
+            self._front_end.require_ready().abort(rid, abort_all)
 
         self._loop.run(abort())
 
@@ -92,7 +92,7 @@ class Engine:
 
         async def stream() -> AsyncGenerator[dict[str, Any], None]:
             call = await prepare_generate(front_end, body)
-            with front_end.submit(call.requests) as job:
+            with front_end.require_ready().submit(call.requests) as job:
                 yield {}
                 async for chunk in call.chunks(job):
                     yield chunk

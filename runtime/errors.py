@@ -9,3 +9,7 @@ class RequestError(Exception):
         self.problem = message
         self.param = param
         self.status = status
+
+
+def no_tokenizer(field: str) -> RequestError:
+    return RequestError("needs a tokenizer, and --skip-tokenizer-init is set", field)

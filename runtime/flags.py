@@ -1,52 +1,23 @@
 """The server's flags, under SGLang's names. `Engine` takes the same ones as keywords."""
 
 import argparse
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from distributed.errors import StartupError
-from distributed.network import split_address
+from runtime import flag_values as values
+from runtime.chat.reasoning import REASONING_FORMATS
+from runtime.chat.tool_formats import TOOL_FORMATS
+from runtime.flag_values import positive_int
+from runtime.foreign_flags import FOREIGN_KEYWORDS, add_foreign_flags
+
+KEY_FLAGS = ("api_key", "admin_api_key")  # They are never shown.
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
-
-
-def number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if is_valid(value := kind(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
-
-    return parse
-
-
-positive_int = number(int, "a positive integer", lambda value: 0 < value < 2**31)
-_chunk = number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
-_fraction = number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
-_port = number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
-_index = number(int, "an index from 0", lambda value: value >= 0)
-_seconds = number(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)
-
-
-def _is_address(text: str) -> bool:
-    host, port = split_address(text)
-    return host not in ("", "0.0.0.0", "::") and 0 < port < 2**16
-
-
-_address = number(str, "HOST:PORT, as the other nodes reach it", _is_address)
-
-
-def _gpu_ids(text: str) -> list[int]:
-    return [_index(part) for part in text.split(",")]
-
-
-def _dtype(name: str) -> str:
-    return {"half": "float16", "float": "float32"}.get(name, name)
 
 
 def build_parser(module: str, description: str) -> argparse.ArgumentParser:
@@ -65,9 +36,9 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
                 options = {"action": "store_true"}
             elif options.get("default") is not None:
                 help += " (default: %(default)s)"
-            if options.get("type") in (positive_int, _chunk, _index):
+            if options.get("type") in (positive_int, values.chunk, values.index):
                 options["metavar"] = "N"
-            elif options.get("type") is _seconds:
+            elif options.get("type") is values.seconds:
                 options["metavar"] = "SECONDS"
             flags.add_argument(*names.split(), help=help, **options)
 
@@ -82,23 +53,58 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     formats = ["auto", "safetensors", "dummy"]
     add("--load-format", "dummy gives random weights", choices=formats, default="auto")
     dtypes = ["auto", "bfloat16", "float16", "float32"]
-    add("--dtype", "auto is float32 on a CPU", type=_dtype, choices=dtypes, default="auto")
+    add("--dtype", "auto is float32 on a CPU", type=values.dtype, choices=dtypes, default="auto")
     add("--device", "auto prefers a GPU", choices=["auto", "cuda", "cpu"], default="auto")
     add("--context-length", "the longest sequence, if below the model's", type=positive_int)
     add("--random-seed", "seeds the requests that bring no seed", type=int, metavar="N")
+    add(
+        "--json-model-override-args",
+        "keys to replace in config.json",
+        type=values.json_object,
+        metavar="JSON",
+    )
+    add(
+        "--sampling-defaults",
+        "for OpenAI's routes; model reads generation_config.json",
+        choices=["model", "openai"],
+        default="model",
+    )
+
+    add = group("chat")
+    add("--chat-template", "a Jinja file, if not the tokenizer's own", metavar="FILE")
+    add(
+        "--tool-call-parser",
+        "how the model writes calls; auto reads the chat template",
+        choices=["auto", *TOOL_FORMATS],
+        default="auto",
+    )
+    add(
+        "--reasoning-parser",
+        "return thinking as reasoning_content",
+        choices=["auto", *REASONING_FORMATS],
+    )
 
     add = group("serving")
+    add("--config", "a YAML file of flags, which the command line overrides", metavar="FILE")
     add("--host", "the address to listen on", default="127.0.0.1")
-    add("--port", "0 takes any free port", type=_port, default=30000)
+    add("--port", "0 takes any free port", type=values.port, default=30000)
+    add("--api-key", "for all routes but probes and metrics", type=values.key, metavar="KEY")
+    add("--admin-api-key", "for the routes that change the server", type=values.key, metavar="KEY")
+    add("--incremental-streaming-output --stream-output", "/generate streams only what is new")
     levels = ["debug", "info", "warning", "error"]
     add("--log-level", "what to log", type=str.lower, choices=levels, default="info")
-    add("--watchdog-timeout", "a rank that is stuck this long ends all", type=_seconds, default=300)
+    add(
+        "--watchdog-timeout",
+        "a rank that is stuck this long ends all",
+        type=values.seconds,
+        default=300,
+    )
 
     add = group("capacity")
     add(
         "--mem-fraction-static",
         "the share of memory for weights and the KV pool; unset keeps the peak under 0.9 of a card",
-        type=_fraction,
+        type=values.fraction,
         metavar="FRACTION",
     )
     add("--max-total-tokens", "a cap on each attention group's KV pool", type=positive_int)
@@ -107,10 +113,11 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         "over all attention groups; unset is 256 a group",
         type=positive_int,
     )
+    add("--max-queued-requests", "more than this get a 503", type=values.index, default=65_536)
     add(
         "--chunked-prefill-size",
         "tokens a step; -1 is the context length",
-        type=_chunk,
+        type=values.chunk,
         default=8192,
     )
     add("--page-size", "tokens in a KV page", type=positive_int, default=16)
@@ -146,17 +153,28 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         "1 replicates dense MLPs instead of splitting them",
         type=positive_int,
     )
-    add("--enable-dp-lm-head", "accepted: the LM head is always split inside a group")
-    add("--gpu-ids", "one a rank; a repeated id shares that card", type=_gpu_ids, metavar="0,0,1,1")
-    add("--base-gpu-id", "the first GPU of a node, without --gpu-ids", type=_index, default=0)
+    add(
+        "--gpu-ids",
+        "one a rank; a repeated id shares that card",
+        type=values.gpu_ids,
+        metavar="0,0,1,1",
+    )
+    add("--base-gpu-id", "the first GPU of a node, without --gpu-ids", type=values.index, default=0)
 
     add = group("several nodes")
     add("--use-ray", "run each rank as an actor on a Ray cluster")
     add("--nnodes", "the number of nodes, which share the ranks", type=positive_int, default=1)
-    add("--node-rank", "this node; node 0 takes the requests", type=_index, default=0)
-    add("--dist-init-addr", "where node 0 waits for the others", type=_address, metavar="HOST:PORT")
+    add("--node-rank", "this node; node 0 takes the requests", type=values.index, default=0)
+    add(
+        "--dist-init-addr",
+        "where node 0 waits for the others",
+        type=values.address,
+        metavar="HOST:PORT",
+    )
     add("--dist-secret-file", "the nodes' secret, if not in $LOCKSTEP_SECRET", metavar="FILE")
-    add("--dist-timeout", "how long to wait for nodes, or for Ray", type=_seconds, default=600)
+    add(
+        "--dist-timeout", "how long to wait for nodes, or for Ray", type=values.seconds, default=600
+    )
     add("--time-collectives", "time the links between ranks, before loading weights")
 
     add = group("graphs and kernels")
@@ -183,6 +201,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         choices=["auto", "flashinfer", "triton"],
         default="auto",
     )
+    add("--enable-deterministic-inference", "slower, but no batch or cache changes a result")
 
     add = group("speculative decoding")
     add(
@@ -199,29 +218,45 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         type=positive_int,
     )
     add("--speculative-eagle-topk", "accepted: proposals form a chain", type=int, choices=[1])
+    add_foreign_flags(parser)
     return parser
 
 
-def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
-    return build_parser("runtime.launch_server", "Serve a language model over HTTP.").parse_args(
-        argv
-    )
+def parse_flags(
+    argv: Sequence[str], parser: argparse.ArgumentParser | None = None
+) -> argparse.Namespace:
+    parser = parser or build_parser("runtime.launch_server", "Serve a language model over HTTP.")
+    flags = parser.parse_args(argv)
+    if flags.config is None:
+        return flags
+    from runtime.flag_file import read_flag_file  # YAML is slow to import.
+
+    switches = {name for name, value in vars(parser.parse_args([])).items() if value is False}
+    stored = read_flag_file(flags.config, vars(flags).keys() - switches)
+    try:
+        from_file = parser.parse_args(_as_arguments(stored, flags))
+    except StartupError as error:
+        raise StartupError(f"--config {flags.config}: {error}") from error
+    return parser.parse_args(argv, from_file)
 
 
 def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:
     """Parse `tp_size=2` as `--tp-size 2`, so that both get the same checks."""
+    return parse_flags(_as_arguments(keywords, parse_flags([])))
+
+
+def _as_arguments(keywords: Mapping[str, Any], known: argparse.Namespace) -> list[str]:
     argv = []
     for name, value in keywords.items():
         flag = f"--{name.replace('_', '-')}"
-        if value is True:
+        if value is None or value is False or value == []:
+            if not (hasattr(known, name) or name in FOREIGN_KEYWORDS):
+                raise StartupError(f"unrecognized keyword: {name}")
+        elif value is True:
             argv.append(flag)
         elif isinstance(value, list | tuple):
             items = [str(item) for item in value]
             argv += [flag, ",".join(items)] if name == "gpu_ids" else [flag, *items]
-        elif value is not None and value is not False:
-            argv.append(f"{flag}={value}")
-    flags = parse_flags(argv)
-    for name, value in keywords.items():
-        if (value is None or value is False) and not hasattr(flags, name):
-            raise StartupError(f"unrecognized keyword: {name}")
-    return flags
+        else:
+            argv.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return argv

@@ -31,12 +31,14 @@ class Generation:
         self.index = len(job.generations)
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
         self.pieces: list[str] = []  # Text that is safe to send.
         self.finish: Finish | None = None
         self.cached_tokens = 0
         self.preemptions = 0
         self.verifications = 0
         self.verified_tokens = 0
+        self.last_token_at: float | None = None
         self.seconds = 0.0
         self._text = text
         job.generations.append(self)
@@ -44,10 +46,14 @@ class Generation:
     def add(self, progress: Progress) -> Finish | None:
         """Take a token. Returns how the generation ends, if it does."""
         request, token_id = self.request, progress.token_id
+        self.cached_tokens, self.preemptions = progress.cached_tokens, progress.preemptions
+        if progress.prompt_logprobs:
+            self.prompt_logprobs = progress.prompt_logprobs
+        if request.max_tokens == 0:
+            return Finish("length")
         self.token_ids.append(token_id)
         if progress.logprobs is not None:
             self.logprobs.append(progress.logprobs)
-        self.cached_tokens, self.preemptions = progress.cached_tokens, progress.preemptions
         if progress.place_in_round is not None:
             self.verifications += progress.place_in_round == 0
             self.verified_tokens += 1
@@ -89,6 +95,19 @@ class Job:
         self._ended += 1
         if self._ended == len(self.generations):
             self._all_ended.set()
+
+    def logprob_count(self) -> int:
+        return sum(
+            (len(one.logprobs) + len(one.prompt_logprobs)) * one.request.logprobs.width
+            for one in self.generations
+            if one.request.logprobs
+        )
+
+    async def begin(self) -> None:
+        """Wait for the first token."""
+        await self._change.wait()
+        if self._error:
+            raise self._error
 
     async def wait(self) -> None:
         await self._all_ended.wait()

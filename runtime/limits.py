@@ -1,15 +1,29 @@
 """Checks a request against the running model, before it can reach a rank."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from model_executor.models.spec import Canvas
-from runtime.errors import RequestError
+from runtime.errors import RequestError, no_tokenizer
 from runtime.request import GenerationRequest, SeededRead
-from scheduler.requests import MAX_STOP_TOKEN_IDS, LogprobQuery, RequestSpec, Sampling
+from scheduler.requests import MAX_STOP_TOKEN_IDS, RequestSpec, Sampling
 
 GREEDY_BELOW = 1e-5
 MAX_READ_CANDIDATES = 128
+# In one call: tokens times the logprobs that each carries.
+MAX_PROMPT_LOGPROBS = 2**22
+MAX_OUTPUT_LOGPROBS = 2**25
+
+
+def check_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
+    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise RequestError(
+                f"token id {extreme} is outside the vocabulary, 0 to {vocab_size - 1}", field
+            )
 
 
 @dataclass(frozen=True)
@@ -18,11 +32,36 @@ class RequestLimits:
     context_length: int
     pool_tokens: int
     group_count: int
+    max_queued: int
     eos_token_ids: frozenset[int]
     has_tokenizer: bool
     canvas: Canvas | None
 
-    def check(self, request: GenerationRequest, request_id: int, spare_seed: int) -> RequestSpec:
+    def check_all(
+        self, requests: Sequence[GenerationRequest], first_id: int, seeds: random.Random
+    ) -> list[RequestSpec]:
+        """Each choice takes an id. Requests with one grammar get one key for it."""
+        specs, grammar_keys, prompt_logprobs, output_logprobs = [], dict[str, int](), 0, 0
+        for request in requests:
+            spec = self._check(request, first_id, seeds.getrandbits(64))
+            if request.grammar is not None:
+                key = grammar_keys.setdefault(request.grammar.text, len(grammar_keys))
+                spec = replace(spec, grammar=key)
+            if query := spec.logprobs:
+                each, length = request.choices * query.width, len(spec.prompt_ids)
+                prompt_logprobs += each * max(length - (query.prompt_start or length), 0)
+                output_logprobs += each * spec.max_new_tokens
+            specs.append(spec)
+            first_id += request.choices
+        for count, most, field in (
+            (prompt_logprobs, MAX_PROMPT_LOGPROBS, requests[0].names.prompt),
+            (output_logprobs, MAX_OUTPUT_LOGPROBS, requests[0].names.max_tokens),
+        ):
+            if count > most:
+                raise RequestError(f"{count} logprobs exceed the {most} allowed a call", field)
+        return specs
+
+    def _check(self, request: GenerationRequest, request_id: int, spare_seed: int) -> RequestSpec:
         names = request.names
         max_tokens = (
             self._check_read(request, request.read) if request.read else self._max_tokens(request)
@@ -34,9 +73,9 @@ class RequestLimits:
         logprobs = request.logprobs
         if logprobs is not None:
             self._check_ids(logprobs.token_ids, names.logprob_token_ids)
-            logprobs = LogprobQuery(min(logprobs.top, self.vocab_size), logprobs.token_ids)
+            logprobs = replace(logprobs, top=min(logprobs.top, self.vocab_size))
         if request.stop and not self.has_tokenizer:
-            raise RequestError("needs a tokenizer, and --skip-tokenizer-init is set", names.stop)
+            raise no_tokenizer(names.stop)
         if request.group is not None and request.group >= self.group_count:
             raise RequestError(f"must be below {self.group_count}", "routed_dp_rank")
         if request.read:
@@ -44,7 +83,14 @@ class RequestLimits:
             return RequestSpec(
                 request_id, request.prompt_ids, max_tokens, logprobs=logprobs, canvas=canvas
             )
-        stop_ids = {*request.stop_token_ids, *(() if request.ignore_eos else self.eos_token_ids)}
+        if request.steering:
+            self._check_ids(request.steering.biases, f"{names.sampling}logit_bias")
+        if request.grammar and request.min_tokens:
+            raise RequestError("a grammar decides where the output may end", names.min_tokens)
+        if request.grammar and not self.eos_token_ids:
+            raise RequestError("needs a model with an end-of-sequence id", request.grammar.field)
+        ignore_eos = request.ignore_eos and not request.grammar  # Nothing can follow its end.
+        stop_ids = {*request.stop_token_ids, *(() if ignore_eos else self.eos_token_ids)}
         if len(stop_ids) > MAX_STOP_TOKEN_IDS:
             raise RequestError(
                 f"at most {MAX_STOP_TOKEN_IDS} are allowed, the model's own included",
@@ -66,6 +112,7 @@ class RequestLimits:
             request.min_tokens,
             tuple(stop_ids),
             logprobs,
+            steering=request.steering,
         )
 
     def _check_read(self, request: GenerationRequest, read: SeededRead) -> int:
@@ -95,6 +142,12 @@ class RequestLimits:
             (request.top_k <= 0, f"{names.sampling}top_k", greedy),
             (not request.min_p, f"{names.sampling}min_p", greedy),
             (request.seed is None, names.seed, greedy),
+            (
+                not (request.steering and request.steering.biases),
+                f"{names.sampling}logit_bias",
+                greedy,
+            ),
+            (not request.grammar, request.grammar and request.grammar.field, greedy),
             (not request.min_tokens, names.min_tokens, "a read does not stop early"),
             (not request.stop, names.stop, "a read does not stop early"),
             (not request.stop_token_ids, names.stop_token_ids, "a read does not stop early"),
@@ -138,12 +191,7 @@ class RequestLimits:
                 f"fit: {reason}, which leaves {room}",
                 request.names.max_tokens,
             )
-        return request.max_tokens
+        return request.max_tokens or 1  # A request always draws a token, wanted or not.
 
-    def _check_ids(self, token_ids: Sequence[int], name: str) -> None:
-        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= extreme < self.vocab_size:
-                raise RequestError(
-                    f"token id {extreme} is outside the vocabulary, 0 to {self.vocab_size - 1}",
-                    name,
-                )
+    def _check_ids(self, token_ids: Collection[int], field: str) -> None:
+        check_ids(token_ids, self.vocab_size, field)

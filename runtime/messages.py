@@ -52,6 +52,25 @@ class Fetched(Message):
 
 class Submit(Message):
     requests: list[tuple[RequestSpec, int]]  # Each with how many choices it has.
+    grammars: dict[int, str] = {}
+
+
+class Vocabulary(Message):
+    """To a leader, before its first grammar."""
+
+    tokenizer_json: str
+    eos_token_ids: list[int]
+
+
+class Compiled(Message):
+    """From a leader's compiler thread to its main loop."""
+
+
+class Profile(Message):
+    """To every rank, and answered with `Profiled`. With no folder, it stops the profile."""
+
+    folder: str | None
+    steps: int = 0
 
 
 class Abort(Message):
@@ -71,8 +90,15 @@ class RunStep(Message):
     needs: list[StepNeed]
 
 
-ToLeader = Submit | Abort | Inquire
-ToRank = Setup | Fetched | ToLeader | RunStep
+class StepMasks(Message):
+    """After a `RunStep` in which some request has a grammar."""
+
+    tokens: int
+    bits: bytes
+
+
+ToLeader = Submit | Vocabulary | Abort | Inquire
+ToRank = Setup | Fetched | ToLeader | Compiled | Profile | RunStep | StepMasks
 
 
 class CollectiveTime(msgspec.Struct, frozen=True):
@@ -106,6 +132,19 @@ class Failed(Message):
 
 class NewTokens(Message):
     progress: list[Progress]
+    group: int
+    room: int  # How many requests the group can run at once, as things stand.
+
+
+class GrammarFailed(Message):
+    request_id: int
+    cause: str
+
+
+class Profiled(Message):
+    rank: int
+    path: str | None
+    error: str | None
 
 
 class Status(Message):
@@ -114,4 +153,6 @@ class Status(Message):
     counters: dict[str, RunnerCounters]  # By runner.
 
 
-ToFrontEnd = Hello | Fetched | Ready | Heartbeat | Failed | NewTokens | Status
+ToFrontEnd = (
+    Hello | Fetched | Ready | Heartbeat | Failed | NewTokens | GrammarFailed | Profiled | Status
+)

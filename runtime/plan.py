@@ -16,7 +16,8 @@ from graph_runner.plan import CapturePlan
 from model_executor.budget import RankBudget, estimate_budget
 from model_executor.config import ExecutorConfig
 from runtime.config import read_config, seats_of
-from runtime.flags import build_parser, number, positive_int
+from runtime.flag_values import number, positive_int
+from runtime.flags import build_parser, parse_flags
 from runtime.server_info import describe_plan
 from runtime.traffic import Fit, fit_traffic
 
@@ -165,7 +166,7 @@ def _bytes(size: int) -> str:
 def _run() -> None:
     parser = build_parser("runtime.plan", "Print what a server would capture and hold.")
     _add_own_flags(parser)
-    flags = parser.parse_args()
+    flags = parse_flags(sys.argv[1:], parser)
     if flags.from_traffic is not None:
         print_fits(fit_traffic(flags.from_traffic, flags.max_graphs), flags.json)
         return

@@ -43,7 +43,8 @@ def main(rank: int, contact: Contact) -> None:
             from model_executor.devices import open_site
             from model_executor.startup import start_executor
             from runtime.collective_times import time_collectives
-            from runtime.leader import Leader, follow
+            from runtime.follower import Follower, RankChannels
+            from runtime.leader import Leader
 
         with torch.inference_mode():
             site = open_site(setup.config, rank, rendezvous)
@@ -52,13 +53,14 @@ def main(rank: int, contact: Contact) -> None:
             gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
             plans = list(executor.plans.values())
             front_end.send(Ready(rank, page_count, executor.resolved_flags(), plans, collectives))
-            if site.groups.attention.index:
-                follow(inbox, executor, pulse)
-            leader = Leader(
-                rank, setup.peers, network, inbox, agreement, front_end, executor, page_count, pulse
+            channels = RankChannels(rank, network, inbox, agreement, front_end, pulse)
+            role = (
+                Follower(channels, executor)
+                if site.groups.attention.index
+                else Leader(channels, setup.peers, executor, page_count)
             )
             while True:
-                leader.step()
+                role.step()
     except Exception as error:
         pulse.rest()
         front_end.send(_report(rank, error))

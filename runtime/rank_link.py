@@ -1,7 +1,7 @@
 """The front end's side of the ranks: their start, their sockets, and their failure."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,10 +17,13 @@ from runtime.errors import RequestError
 from runtime.messages import (
     Failed,
     Fetched,
+    GrammarFailed,
     Heartbeat,
     Hello,
     Inquire,
     NewTokens,
+    Profile,
+    Profiled,
     RankOptions,
     Ready,
     Setup,
@@ -30,9 +33,10 @@ from runtime.messages import (
     ToRank,
 )
 from runtime.watchdog import TICK_SECONDS, Watchdog
-from scheduler.requests import Progress
 
 Report = TypeVar("Report", Hello, Fetched, Ready)
+Answer = TypeVar("Answer", Status, Profiled)
+SCRAPE_SECONDS = 0.25
 
 
 class RankLink:
@@ -43,22 +47,25 @@ class RankLink:
         config: ExecutorConfig,
         launcher: Launcher,
         watchdog: Watchdog,
-        on_progress: Callable[[list[Progress]], None],
     ) -> None:
+        self.on_output: Callable[[NewTokens | GrammarFailed], None] = lambda _: None
         self.seats: list[Seat] = []
         self.peers: list[Hello] = []
         self._config = config
         self._launcher = launcher
         self._watchdog = watchdog
-        self._on_progress = on_progress
         self._closed = False
         self._inbox: Inbox[ToFrontEnd] | None = None
         self._outboxes: list[Outbox[ToRank]] = []
         self._reports: dict[type, asyncio.Queue[Any]] = {
             kind: asyncio.Queue() for kind in (Hello, Fetched, Ready)
         }
-        groups = range(config.topology.group_count)
-        self._inquiries: list[deque[asyncio.Future[Status]]] = [deque() for _ in groups]
+        # A rank answers its questions in order.
+        self._answers: defaultdict[tuple[int, type], deque[asyncio.Future[Any]]] = defaultdict(
+            deque
+        )
+        self._statuses: dict[int, Status] = {}
+        self._refreshing: asyncio.Future[Any] | None = None
 
     async def start(self, options: RankOptions) -> list[Ready]:
         """Waits for ever if the ranks fail, so the caller also watches for that."""
@@ -93,11 +100,19 @@ class RankLink:
             self._outboxes[self._config.topology.members(group)[0]].send(message)
 
     async def inquire(self, flush_cache: bool = False) -> list[Status]:
-        answers = [asyncio.Future[Status]() for _ in self._inquiries]
-        for group, answer in enumerate(answers):
-            self._inquiries[group].append(answer)
-            self.send(group, Inquire(flush_cache))
-        return await asyncio.gather(*answers)
+        """Each leader answers between two steps."""
+        leaders = range(0, len(self.seats), self._config.topology.attn_tp_size)
+        return await self._ask(leaders, Inquire(flush_cache), Status)
+
+    async def recent_statuses(self) -> list[Status]:
+        """For scrapers, which cannot wait out a long step. They then get the last that came."""
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.gather(self.inquire(), return_exceptions=True)
+        await asyncio.wait([self._refreshing], timeout=SCRAPE_SECONDS)
+        return [self._statuses[group] for group in sorted(self._statuses)]
+
+    async def profile(self, message: Profile) -> list[Profiled]:
+        return await self._ask(range(len(self.seats)), message, Profiled)
 
     def close(self, cause: str | None) -> None:
         if self._closed:
@@ -107,9 +122,22 @@ class RankLink:
             if end is not None:
                 end.close()
         self._launcher.stop(cause)
-        for answer in (answer for queue in self._inquiries for answer in queue):
+        for answer in (answer for queue in self._answers.values() for answer in queue):
             if not answer.done():
                 answer.set_exception(RequestError("the server has stopped", status=503))
+
+    async def _ask(self, ranks: range, question: ToRank, kind: type[Answer]) -> list[Answer]:
+        if self._closed:
+            raise RequestError("the server has stopped", status=503)
+        answers = [asyncio.Future[Answer]() for _ in ranks]
+        for rank, answer in zip(ranks, answers, strict=True):
+            self._answers[rank, kind].append(answer)
+            self._outboxes[rank].send(question)
+        return await asyncio.gather(*answers)
+
+    def _answer(self, rank: int, message: Status | Profiled) -> None:
+        if not (answer := self._answers[rank, type(message)].popleft()).cancelled():
+            answer.set_result(message)
 
     async def _collect(self, kind: type[Report], count: int) -> list[Report]:
         reports: list[Report] = [await self._reports[kind].get() for _ in range(count)]
@@ -123,13 +151,15 @@ class RankLink:
                 self._launcher.on_failure(verdict)
 
     def _handle(self, message: ToFrontEnd) -> None:
-        if isinstance(message, NewTokens):
-            self._on_progress(message.progress)
+        if isinstance(message, NewTokens | GrammarFailed):
+            self.on_output(message)
         elif isinstance(message, Heartbeat):
             self._watchdog.hear(message)
         elif isinstance(message, Status):
-            if not (answer := self._inquiries[message.group].popleft()).cancelled():
-                answer.set_result(message)
+            self._statuses[message.group] = message
+            self._answer(self._config.topology.members(message.group)[0], message)
+        elif isinstance(message, Profiled):
+            self._answer(message.rank, message)
         elif isinstance(message, Failed):
             self._launcher.on_failure(message.cause)
         else:

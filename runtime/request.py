@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduler.requests import LogprobQuery
+from scheduler.requests import LogprobQuery, Steering
 
 
 class FieldNames(NamedTuple):
@@ -21,6 +21,11 @@ class FieldNames(NamedTuple):
     sampling: str = ""  # What comes before `temperature` and the like.
 
 
+class Grammar(NamedTuple):
+    text: str  # For llguidance.
+    field: str  # The one that asked for it.
+
+
 class SeededRead(NamedTuple):
     canvas: list[int]
     stated_length: int | None
@@ -32,7 +37,7 @@ class GenerationRequest:
     names: FieldNames
     prompt_ids: list[int]
     choices: int
-    max_tokens: int | None
+    max_tokens: int | None  # 0 only scores the prompt.
     default_max_tokens: int | None  # If `max_tokens` is unset: this, or all the room there is.
     min_tokens: int
     temperature: float | None
@@ -48,3 +53,6 @@ class GenerationRequest:
     logprobs: LogprobQuery | None
     read: SeededRead | None
     group: int | None = None
+    steering: Steering | None = None
+    grammar: Grammar | None = None
+    kept_ids: frozenset[int] = frozenset()  # Special tokens that a parser has to see.

@@ -23,6 +23,7 @@ class Route(NamedTuple):
 @dataclass
 class _Group:
     page_count: int
+    room: int  # How many requests it can run at once.
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     requests: int = 0
     tokens: float = 0
@@ -33,7 +34,7 @@ class Router:
     """It remembers what it sent to each group, which stands in for the groups' real caches."""
 
     def __init__(self, page_counts: Sequence[int], limits: SchedulerConfig) -> None:
-        self._groups = [_Group(count) for count in page_counts]
+        self._groups = [_Group(count, limits.max_running_requests) for count in page_counts]
         self._limits = limits
         self._remember = limits.radix_cache and len(page_counts) > 1
 
@@ -59,6 +60,16 @@ class Router:
         group = self._groups[route.group]
         group.requests -= 1
         group.tokens -= route.tokens
+        if not group.requests:
+            group.room = self._limits.max_running_requests
+
+    def set_room(self, index: int, room: int) -> None:
+        if self._groups[index].requests:
+            self._groups[index].room = room
+
+    def queued_with(self, more: int) -> int:
+        """How many requests would have to wait, if this many more came."""
+        return more + sum(group.requests - group.room for group in self._groups)
 
     def forget(self) -> None:
         for group in self._groups:

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from graph_runner.plan import CapturePlan
+from graph_runner.plan import CapturePlan, RunnerCounters
 from model_executor.config import ExecutorConfig
+from runtime.flags import KEY_FLAGS
 from runtime.messages import Ready, Status
 from runtime.rank_link import RankLink
 
@@ -34,7 +35,7 @@ def describe_server(
             }
         )
     return {
-        **vars(flags),
+        **{name: value for name, value in vars(flags).items() if name not in KEY_FLAGS},
         **ready.resolved_flags,
         "served_model_name": flags.served_model_name or flags.model_path,
         "tokenizer_path": flags.tokenizer_path or flags.model_path,
@@ -50,6 +51,7 @@ def describe_server(
         ],
         "collectives": msgspec.to_builtins(ready.collectives),
         "attn_dp_size": topology.dp_size,
+        "enable_metrics": True,
         "vocab_size": config.target.spec.vocab_size,
         "canvas": config.target.spec.canvas and msgspec.structs.asdict(config.target.spec.canvas),
         "max_total_num_tokens": min(pools),
@@ -59,19 +61,37 @@ def describe_server(
             plan.runner: _total(status.counters[plan.runner].busiest_sizes for status in statuses)
             for plan in ready.capture_plans
         },
-        "internal_states": [_describe_group(status, ready.capture_plans) for status in statuses],
+        "internal_states": describe_groups(statuses, ready.capture_plans),
     }
 
 
-def _describe_group(status: Status, plans: Sequence[CapturePlan]) -> dict[str, Any]:
-    runners = {
-        plan.runner: {
-            "real_rows": status.counters[plan.runner].real_size * plan.rows_per_request,
-            "padded_rows": status.counters[plan.runner].padded_size * plan.rows_per_request,
-        }
-        for plan in plans
+def describe_groups(
+    statuses: Sequence[Status], plans: Sequence[CapturePlan]
+) -> list[dict[str, Any]]:
+    groups = []
+    for status in statuses:
+        load = status.load
+        used = load.max_total_num_tokens - load.free_tokens - load.evictable_tokens
+        groups.append(
+            {
+                "dp_rank": status.group,
+                **msgspec.structs.asdict(load),
+                "num_used_tokens": used,
+                "num_total_tokens": used + load.num_waiting_tokens,
+                "token_usage": used / load.max_total_num_tokens,
+                "runners": {p.runner: _totals(p, status.counters[p.runner]) for p in plans},
+            }
+        )
+    return groups
+
+
+def _totals(plan: CapturePlan, counters: RunnerCounters) -> dict[str, int]:
+    return {
+        "replays": sum(counters.replays.values()),
+        "eager_steps": counters.eager_steps,
+        "real_rows": counters.real_size * plan.rows_per_request,
+        "padded_rows": counters.padded_size * plan.rows_per_request,
     }
-    return {"dp_rank": status.group, **msgspec.structs.asdict(status.load), "runners": runners}
 
 
 def describe_plan(plan: CapturePlan) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 # The device keeps this many stop ids for each request, to enforce `min_new_tokens`.
 MAX_STOP_TOKEN_IDS = 64
+MAX_BIASES = 1024
 
 
 class Sampling(msgspec.Struct, frozen=True, array_like=True):
@@ -17,11 +18,25 @@ class Sampling(msgspec.Struct, frozen=True, array_like=True):
     seed: int = 0  # 64 bits, unsigned.
 
 
+class Steering(msgspec.Struct, frozen=True, array_like=True):
+    """Changes to the logits before a draw."""
+
+    repetition: float = 1.0  # For the tokens of the prompt and the output.
+    presence: float = 0.0  # These two are for the output's.
+    frequency: float = 0.0
+    biases: dict[int, float] = {}
+
+
 class LogprobQuery(msgspec.Struct, frozen=True, array_like=True):
     """Which logprobs to report beside that of each sampled token."""
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
+    prompt_start: int | None = None  # The first position to score in the prompt. Never 0.
+
+    @property
+    def width(self) -> int:
+        return 1 + self.top + len(self.token_ids)
 
 
 class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
@@ -35,6 +50,8 @@ class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     stop_token_ids: tuple[int, ...] = ()
     logprobs: LogprobQuery | None = None
     canvas: tuple[int, ...] = ()  # For a read, whose output is the start of this, unmasked.
+    steering: Steering | None = None
+    grammar: int | None = None  # Its key among the grammars that were submitted with it.
 
     def choice(self, index: int) -> "RequestSpec":
         """One of several answers to this prompt, which all share its list of ids."""
@@ -59,3 +76,4 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     cached_tokens: int
     preemptions: int
     place_in_round: int | None  # Among the tokens of one verification, if it came from one.
+    prompt_logprobs: list[TokenLogprobs] | None = None  # With the first token.

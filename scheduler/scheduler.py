@@ -9,12 +9,13 @@ bound on each length, and reserves pages for that.
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal
 
 import msgspec
 
 from scheduler.config import SchedulerConfig
+from scheduler.live_request import Outputs, Request
 from scheduler.radix_cache import RadixCache
 from scheduler.requests import Progress, RequestSpec, TokenLogprobs
 from scheduler.snapshots import Snapshots
@@ -22,7 +23,7 @@ from scheduler.step_plan import (
     NO_SNAPSHOT,
     NO_TOKEN,
     PADDING_ROW,
-    Admission,
+    Deferral,
     NewPage,
     PrefillChunk,
     StepPlan,
@@ -33,6 +34,7 @@ from scheduler.step_plan import (
 class SchedulerLoad(msgspec.Struct, frozen=True):
     num_running_reqs: int
     num_waiting_reqs: int
+    num_waiting_tokens: int
     max_total_num_tokens: int
     free_tokens: int
     evictable_tokens: int
@@ -43,29 +45,6 @@ class SchedulerLoad(msgspec.Struct, frozen=True):
     avg_spec_accept_length: float | None  # Tokens a verification.
 
 
-@dataclass(slots=True, eq=False)
-class _Request:
-    spec: RequestSpec
-    token_ids: list[int]  # The prompt, then the confirmed output.
-    max_length: int
-    row: int = PADDING_ROW
-    pages: list[int] = field(default_factory=list)
-    shared_pages: int = 0  # How many of its first pages are in the radix tree.
-    prefilled: int = 0  # Tokens that were cached, or that some plan's chunk has covered.
-    prefill_end: int = 0
-    snapshot_pages: tuple[int, ...] = ()  # After how many pages its state is worth keeping.
-    unconfirmed: int = 0  # Steps whose tokens `complete` has yet to see.
-    cached_tokens: int = 0
-    preemptions: int = 0
-    ended: bool = False
-
-
-class _Samples(list[tuple[_Request, range]]):
-    def add(self, request: _Request, count: int) -> None:
-        start = self[-1][1].stop if self else 0
-        self.append((request, range(start, start + count)))
-
-
 class Scheduler:
     def __init__(self, config: SchedulerConfig, page_count: int) -> None:
         self._config = config
@@ -73,10 +52,10 @@ class Scheduler:
         self._cache = RadixCache(page_count, config.page_size, config.radix_cache)
         self._snapshots = Snapshots(config)
         self._free_rows = list(range(config.max_running_requests, PADDING_ROW, -1))
-        self._waiting: OrderedDict[int, _Request] = OrderedDict()
-        self._running: dict[int, _Request] = {}  # Oldest admission first.
-        # For each plan in flight: its requests, and where their tokens lie among the sampled ones.
-        self._sampling: deque[_Samples] = deque()
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._running: dict[int, Request] = {}  # Oldest admission first.
+        self._outputs: deque[Outputs] = deque()  # For each plan in flight.
+        self._is_full = False
         self._preemptions = self._rounds = self._verified_tokens = 0
         self._requests = self._prompt_tokens = self._generated_tokens = 0
 
@@ -84,9 +63,13 @@ class Scheduler:
     def has_requests(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def room(self) -> int:
+        """How many requests can run at once: below the limit if the pool keeps some waiting."""
+        return len(self._running) if self._is_full else self._config.max_running_requests
+
     def add(self, spec: RequestSpec) -> None:
-        max_length = len(spec.prompt_ids) + spec.max_new_tokens
-        self._waiting[spec.id] = _Request(spec, spec.prompt_ids, max_length)
+        self._waiting[spec.id] = Request.of(spec)
         self._requests += 1
         self._prompt_tokens += len(spec.prompt_ids)
 
@@ -104,6 +87,7 @@ class Scheduler:
         return SchedulerLoad(
             num_running_reqs=len(self._running),
             num_waiting_reqs=len(self._waiting),
+            num_waiting_tokens=sum(len(request.token_ids) for request in self._waiting.values()),
             max_total_num_tokens=self._page_count * page_size,
             free_tokens=self._cache.free_pages * page_size,
             evictable_tokens=self._cache.evictable_pages * page_size,
@@ -117,28 +101,34 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """The next step, which the caller must run and `complete`, or None if nothing can run."""
         plan = StepPlan()
-        sampling = _Samples()
-        prefilling = self._plan_decodes(plan, sampling)
+        outputs = Outputs()
+        prefilling = self._plan_decodes(plan, outputs)
         budget = self._config.prefill_budget(len(plan.decode_rows))
         while budget and (request := prefilling.pop(0) if prefilling else self._admit(plan)):
-            budget -= self._plan_chunk(request, budget, plan, sampling)
+            budget -= self._plan_chunk(request, budget, plan, outputs)
+        self._is_full = bool(budget and self._waiting)
         self._snapshots.end_step()
         if self._config.max_canvases:
-            self._plan_reads(plan, sampling)
-        if not (sampling or plan.chunks):
+            self._plan_reads(plan, outputs)
+        if not (outputs or plan.chunks):
             return None
-        for request, indices in sampling:
+        for request, indices in outputs:
             request.unconfirmed += 1
             if request.spec.logprobs is not None:
                 wanted = indices[: request.spec.max_new_tokens]
                 plan.logprobs |= dict.fromkeys(wanted, request.spec.logprobs)
-        self._sampling.append(sampling)
+            if request.is_deferred:
+                grammar = None if request.spec.grammar is None else request.spec.id
+                plan.deferrals.append(Deferral(request.row, indices.start, len(indices), grammar))
+        self._outputs.append(outputs)
         return plan
 
     def complete(self, result: StepResult) -> list[Progress]:
         """Take the tokens of the oldest plan in flight."""
-        progress = []
-        for request, indices in self._sampling.popleft():
+        progress, outputs, scores = [], self._outputs.popleft(), iter(result.prompt_logprobs)
+        for request, count in outputs.scored:
+            request.prompt_logprobs += islice(scores, count)
+        for request, indices in outputs:
             request.unconfirmed -= 1
             verified = len(indices) > 1 and not request.spec.canvas
             for index in indices:
@@ -151,7 +141,7 @@ class Scheduler:
         return progress
 
     def _confirm(
-        self, request: _Request, token_id: int, logprobs: TokenLogprobs | None, place: int | None
+        self, request: Request, token_id: int, logprobs: TokenLogprobs | None, place: int | None
     ) -> Progress:
         request.token_ids.append(token_id)
         finish: Literal["stop", "length"] | None = None
@@ -165,9 +155,12 @@ class Scheduler:
             self._rounds += place == 0
             self._verified_tokens += 1
         cached, preemptions = request.cached_tokens, request.preemptions
-        return Progress(request.spec.id, token_id, logprobs, finish, cached, preemptions, place)
+        progress = Progress(request.spec.id, token_id, logprobs, finish, cached, preemptions, place)
+        if request.prompt_logprobs:
+            progress.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
+        return progress
 
-    def _plan_decodes(self, plan: StepPlan, sampling: _Samples) -> list[_Request]:
+    def _plan_decodes(self, plan: StepPlan, outputs: Outputs) -> list[Request]:
         """Give each decoding request a step. Returns the requests that are still prefilling."""
         prefilling = []
         page_size, width = self._config.page_size, self._config.rows_per_request
@@ -190,18 +183,18 @@ class Scheduler:
                     NewPage(request.row, len(request.pages) - 1, request.pages[-1])
                 )
             plan.decode_rows.append(request.row)
-            sampling.add(request, width)
+            outputs.add(request, width)
         return prefilling
 
-    def _plan_reads(self, plan: StepPlan, sampling: _Samples) -> None:
+    def _plan_reads(self, plan: StepPlan, outputs: Outputs) -> None:
         """Read the oldest canvases whose prompts are in the cache by the end of this step."""
         for request in self._running.values():
             is_due = request.prefilled == request.prefill_end and not request.unconfirmed
             if request.spec.canvas and is_due and len(plan.canvas_rows) < self._config.max_canvases:
                 plan.canvas_rows.append(request.row)
-                sampling.add(request, len(request.spec.canvas))
+                outputs.add(request, len(request.spec.canvas))
 
-    def _make_room_for(self, request: _Request, plan: StepPlan) -> bool:
+    def _make_room_for(self, request: Request, plan: StepPlan) -> bool:
         """Preempt the newest requests until a page is available. False if `request` had to go."""
         while not self._cache.available_pages:
             victim = next(reversed(self._running.values()))
@@ -216,7 +209,7 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, plan: StepPlan) -> _Request | None:
+    def _admit(self, plan: StepPlan) -> Request | None:
         """Start the request at the head of the queue, if all of its tokens so far fit."""
         request = next(iter(self._waiting.values()), None)
         if request is None or request.unconfirmed or not self._free_rows:
@@ -241,33 +234,14 @@ class Scheduler:
             request.token_ids = list(request.token_ids)  # Until now, other choices shared it.
             request.cached_tokens = request.prefilled
         self._running[request.spec.id] = self._waiting.pop(request.spec.id)
-        plan.admissions.append(self._admission(request, snapshot))
+        plan.admissions.append(request.admission(snapshot, self._config.mask_id))
         return request
 
-    def _admission(self, request: _Request, snapshot: int) -> Admission:
-        spec, length = request.spec, len(request.token_ids)
-        max_length = request.max_length
-        banned_ids = spec.stop_token_ids if spec.min_new_tokens else ()
-        banned_until = len(spec.prompt_ids) + spec.min_new_tokens
-        if spec.canvas:
-            # The canvas starts where a last token would be, and none of it may draw the mask.
-            length, max_length = length + 1, length + len(spec.canvas) + 1
-            banned_ids, banned_until = (self._config.mask_id,), max_length
-        return Admission(
-            request.row,
-            list(request.pages),
-            length,
-            max_length,
-            spec.sampling,
-            banned_ids,
-            banned_until,
-            snapshot,
-            spec.canvas,
-        )
-
-    def _resumable_path(self, request: _Request) -> tuple[list[int], int] | None:
+    def _resumable_path(self, request: Request) -> tuple[list[int], int] | None:
         """The cached pages that a request can start from, and the snapshot that goes with them."""
         path = self._cache.match(request.token_ids)
+        if request.unscored:  # A token's logprob comes from the forward of the one before it.
+            path = path[: (request.unscored.start - 1) // self._config.page_size]
         if not self._config.snapshots:
             return path, NO_SNAPSHOT
         # Others are likeliest to resume where this one forks from the tree, or where it ends.
@@ -276,19 +250,19 @@ class Scheduler:
         found = self._snapshots.find(request.token_ids, len(path))
         return found and (path[: found[0]], found[1])
 
-    def _plan_chunk(
-        self, request: _Request, budget: int, plan: StepPlan, sampling: _Samples
-    ) -> int:
+    def _plan_chunk(self, request: Request, budget: int, plan: StepPlan, outputs: Outputs) -> int:
         start = request.prefilled
         end = request.prefilled = min(start + budget, request.prefill_end)
         samples = end == request.prefill_end and not request.spec.canvas
-        chunk = PrefillChunk(request.row, start, request.token_ids[start:end], samples)
+        if scoring := request.take_scoring(start, end):
+            outputs.scored.append((request, len(scoring.next_ids)))
+        chunk = PrefillChunk(request.row, start, request.token_ids[start:end], samples, {}, scoring)
         for pages in set(request.snapshot_pages):
             if start < (length := pages * self._config.page_size) <= end:
                 chunk.snapshots[length] = self._snapshots.reserve(request.token_ids, pages)
         plan.chunks.append(chunk)
         if samples:
-            sampling.add(request, 1)
+            outputs.add(request, 1)
         # Each layer stores the whole step's KV before it attends, so a request that is admitted
         # later in this very step can already share these pages.
         request.shared_pages = self._cache.publish(
@@ -296,12 +270,12 @@ class Scheduler:
         )
         return end - start
 
-    def _end(self, request: _Request) -> None:
+    def _end(self, request: Request) -> None:
         request.ended = True
         if self._waiting.pop(request.spec.id, None) is None:
             self._release(request)
 
-    def _release(self, request: _Request) -> None:
+    def _release(self, request: Request) -> None:
         confirmed = request.prefilled
         # A canvas's KV saw later tokens, so only a read's prompt is kept.
         if confirmed == request.prefill_end and not request.spec.canvas:

@@ -1,11 +1,12 @@
 """A step as plain data, which a leader sends to its followers and each hands to its executor."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from distributed.agreement import StepNeed
-from scheduler.requests import LogprobQuery, Sampling, TokenLogprobs
+from scheduler.requests import LogprobQuery, Sampling, Steering, TokenLogprobs
 
 # Padding reads and writes this table row and this page. No request is ever given them.
 PADDING_ROW = 0
@@ -28,6 +29,8 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
     banned_until: int  # The first position at which a banned id may be emitted.
     snapshot: int = NO_SNAPSHOT  # The convolution state that it resumes from.
     canvas: tuple[int, ...] = ()
+    steering: Steering | None = None  # Set if its draws are deferred.
+    prompt_length: int = 0
 
 
 class NewPage(msgspec.Struct, frozen=True, array_like=True):
@@ -36,12 +39,30 @@ class NewPage(msgspec.Struct, frozen=True, array_like=True):
     page: int
 
 
+class Scoring(msgspec.Struct, frozen=True, array_like=True):
+    """Logprobs for prompt tokens: those that follow a chunk's tokens, from `offset` on."""
+
+    offset: int
+    next_ids: list[int]
+    query: LogprobQuery
+
+
+class Deferral(msgspec.Struct, frozen=True, array_like=True):
+    """A request's draws that are made after the graph."""
+
+    row: int
+    index: int  # Of the first, among the sampled tokens.
+    count: int
+    grammar: int | None  # The request's id, if it has one.
+
+
 class PrefillChunk(msgspec.Struct, frozen=True, array_like=True):
     row: int
     start: int  # The position of its first token.
     token_ids: list[int]
     samples: bool  # It ends the prefill, so its last token yields a new one.
     snapshots: dict[int, int] = {}  # The slot for the convolution state after that many tokens.
+    scoring: Scoring | None = None
 
     @property
     def end(self) -> int:
@@ -57,6 +78,7 @@ class StepPlan(msgspec.Struct, array_like=True):
     chunks: list[PrefillChunk] = []
     canvas_rows: list[int] = []
     logprobs: dict[int, LogprobQuery] = {}  # by index among the sampled tokens
+    deferrals: list[Deferral] = []
 
     @property
     def need(self) -> StepNeed:
@@ -70,3 +92,4 @@ class StepPlan(msgspec.Struct, array_like=True):
 class StepResult(NamedTuple):
     token_ids: list[int]
     logprobs: dict[int, TokenLogprobs]
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # For each chunk's `scoring`, in turn.

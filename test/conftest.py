@@ -27,6 +27,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A tiny model that has a tokenizer too."""
+    from talker import save_talker
+
+    return save_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
 def smollm():
     """The real SmolLM2-135M-Instruct in transformers, in float32."""
     from server_process import SMOLLM

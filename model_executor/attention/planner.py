@@ -11,7 +11,11 @@ from distributed.errors import StartupError
 from model_executor.attention.latent_rounds import ROUND_VALUES, plan_rounds
 from model_executor.batch import Attend, LatentRound, StepAttention, Tokens
 from model_executor.config import ExecutorConfig
-from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
+from model_executor.kernels.reference.paged_attention import (
+    PREFILL_TILE_TOKENS,
+    HeadLayout,
+    QueryTiles,
+)
 from model_executor.layers.context import LayerContext
 from model_executor.models.spec import AttentionSpec, LatentAttentionSpec
 from model_executor.request_table import RequestTable
@@ -21,7 +25,6 @@ from scheduler.step_plan import PrefillChunk
 if TYPE_CHECKING:
     from model_executor.attention.flashinfer_prefill import FlashInferPrefill
 
-PREFILL_TILE_TOKENS = 64
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
@@ -29,6 +32,7 @@ class AttentionPlanner:
     def __init__(self, config: ExecutorConfig, context: LayerContext, table: RequestTable) -> None:
         self._kernels = context.kernels
         self._table = table
+        self._deterministic = config.deterministic
         self._page_size = config.limits.page_size
         self._device = table.rows.device
         self._layouts: dict[AttentionSpec | LatentAttentionSpec, HeadLayout] = {}
@@ -40,7 +44,8 @@ class AttentionPlanner:
             if isinstance(spec, LatentAttentionSpec):
                 heads = len(shard.span(spec.query_heads))
                 self._layouts[spec] = HeadLayout(heads, cache, dtype, spec.scale, None)
-                self.round_keys = ROUND_VALUES // (heads * (spec.nope_dim + spec.value_dim))
+                if not config.deterministic:  # Or prefill would round otherwise than decode.
+                    self.round_keys = ROUND_VALUES // (heads * (spec.nope_dim + spec.value_dim))
                 continue
             slides = spec.window is not None and spec.window < config.limits.context_length
             layout = self._layouts[spec] = HeadLayout(
@@ -90,10 +95,11 @@ class AttentionPlanner:
         for spec, layout in self._layouts.items() if chunks else ():
             if spec in self._flashinfer:
                 work[spec].append(self._flashinfer[spec].plan(chunks, decode_tokens))
-            elif isinstance(spec, AttentionSpec):
+            elif isinstance(spec, AttentionSpec) or self._deterministic:
                 starts = self._prefill_tile_starts(chunks, decode_tokens)
                 work[spec].append(paged(starts, PREFILL_TILE_TOKENS, layout))
-        return StepAttention(decode_tokens, work, self.plan_latent_rounds(decode_tokens, chunks))
+        absorbed = decode_tokens + self._deterministic * sum(len(c.token_ids) for c in chunks)
+        return StepAttention(absorbed, work, self.plan_latent_rounds(decode_tokens, chunks))
 
     def plan_latent_rounds(
         self, first_token: int, chunks: Sequence[PrefillChunk]
@@ -127,11 +133,12 @@ class AttentionPlanner:
             self._device.type == "cuda"
             and layout.dtype.itemsize == 2
             and spec.relative is None
+            and not self._deterministic
             and layout.cache.key_dim in FLASHINFER_HEAD_DIMS
         )
         if backend == "flashinfer" and not suits:
             raise StartupError(
-                "--attention-backend flashinfer needs CUDA, half precision, no position bias "
-                f"and a head size in {FLASHINFER_HEAD_DIMS}"
+                "--attention-backend flashinfer needs CUDA, half precision, no position bias, "
+                f"a head size in {FLASHINFER_HEAD_DIMS}, and no deterministic mode"
             )
         return suits and backend != "triton"

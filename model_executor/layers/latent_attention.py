@@ -72,7 +72,7 @@ class LatentAttention:
         )
 
     def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
-        if count := step.decode_tokens:
+        if count := step.absorbed_tokens:
             self._attend_absorbed(query[:count], cache, out[:count], step)
         if step.latent_rounds:
             self._attend_expanded(query, cache, out, step)
@@ -82,11 +82,11 @@ class LatentAttention:
     ) -> None:
         nope, rope = query.split([self._spec.nope_dim, self._spec.rope_dim], dim=-1)
         absorbed = query.new_empty(len(query), self._heads, self._spec.latent_dim)
-        torch.bmm(nope.transpose(0, 1), self._key_up, out=absorbed.transpose(0, 1))
+        self._context.kernels.per_head(nope, self._key_up, absorbed)
         mixed = torch.empty_like(absorbed)
         for attend in step.work[self._spec]:
             attend(Query(absorbed, tail=rope), cache, mixed)
-        torch.bmm(mixed.transpose(0, 1), self._value_up, out=out.transpose(0, 1))
+        self._context.kernels.per_head(mixed, self._value_up, out)
 
     def _attend_expanded(
         self, query: Tensor, cache: LayerCache, out: Tensor, step: StepAttention

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from model_executor.kernels.reference.suite import Kernels
@@ -32,9 +31,7 @@ class Linear(NamedTuple):
     kernels: Kernels
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        if self.bias is None:
-            return self.kernels.linear(x, self.weight, out)
-        return torch.addmm(self.bias, x, self.weight.T, out=out)
+        return self.kernels.linear(x, self.weight, out, self.bias)
 
     def gated(self, x: Tensor) -> Tensor:
         """The first half of the outputs, activated, times the second."""

@@ -14,6 +14,7 @@ class RelativeBiasProjection:
     ) -> None:
         weights, features = context.weights, Part.of_heads(f"{name}.r_proj", heads, own, spec.dim)
         self._spec = spec
+        self._kernels = context.kernels
         self._features = column_parallel(context, context.model.hidden_size, [features])
         self._by_distance = weights.whole(
             f"{name}.rel_logits_proj.proj", spec.dim, spec.extent, kind="matrix"
@@ -28,4 +29,5 @@ class RelativeBiasProjection:
             sharpness = (1 + spec.log_alpha * growth)[:, None, None]
             query.mul_(sharpness)
             features.mul_(sharpness)
-        return features @ self._by_distance
+        bias = self._kernels.linear(features.flatten(0, 1), self._by_distance.T)
+        return bias.view(len(x), -1, spec.extent)

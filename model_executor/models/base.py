@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from model_executor.models.rope import Positive, RopeParameters, rope_spec
 from model_executor.models.spec import AttentionSpec, LayerSpec, ModelSpec
@@ -38,7 +39,13 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
 
     @property
     def rope(self) -> RopeParameters:
-        return self.rope_scaling or self.rope_parameters or RopeParameters()
+        newer = self.rope_parameters or RopeParameters()
+        if self.rope_scaling is None:
+            return newer
+        # An override may use the older key on a file whose base is under the newer one.
+        return replace(
+            self.rope_scaling, rope_theta=self.rope_scaling.rope_theta or newer.rope_theta
+        )
 
     @property
     def rotary_dim(self) -> int:

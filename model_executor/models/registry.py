@@ -1,8 +1,9 @@
 """From a model folder's config.json to its `ModelSpec`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import msgspec
 
@@ -51,14 +52,19 @@ class _Header(_Quantized, kw_only=True):
     text_config: _Quantized | None = None
 
 
-class _GenerationConfig(msgspec.Struct):
+class _GenerationConfig(msgspec.Struct, omit_defaults=True):
     eos_token_id: int | list[int] | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    top_k: int | None = None
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 
-def read_model_spec(folder: Path) -> ModelSpec:
+def read_model_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     path = folder / "config.json"
     try:
-        spec = _describe(json.loads(path.read_bytes()))
+        spec = _describe(json.loads(path.read_bytes()), overrides or {})
         path = folder / "generation_config.json"
         if not path.exists():
             return spec
@@ -68,10 +74,14 @@ def read_model_spec(folder: Path) -> ModelSpec:
     except (ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{path}: {error}") from error
     eos = sorted({*spec.eos_token_ids, *as_token_ids(generation.eos_token_id)})
-    return msgspec.structs.replace(spec, eos_token_ids=tuple(eos))
+    defaults = msgspec.to_builtins(msgspec.structs.replace(generation, eos_token_id=None))
+    return msgspec.structs.replace(spec, eos_token_ids=tuple(eos), sampling_defaults=defaults)
 
 
-def _describe(config: Any) -> ModelSpec:
+def _describe(stored: Any, overrides: Mapping[str, Any]) -> ModelSpec:
+    config = {**msgspec.convert(stored, dict[str, Any]), **overrides}
+    if isinstance(inner := overrides.get("text_config"), dict):
+        config["text_config"] = {**(stored.get("text_config") or {}), **inner}
     header = msgspec.convert(config, _Header)
     quantization = (
         header.quantization_config or (header.text_config or header).quantization_config or {}
@@ -79,7 +89,10 @@ def _describe(config: Any) -> ModelSpec:
     method = quantization.get("quant_method") or quantization.get("quant_algo") or "unnamed"
     for name in header.architectures:
         if name in ARCHITECTURES:
-            spec = msgspec.convert(config, ARCHITECTURES[name]).describe()
+            family = msgspec.convert(config, ARCHITECTURES[name])
+            if unknown := [key for key in overrides if not (key in stored or hasattr(family, key))]:
+                raise ValueError(f"--json-model-override-args sets {unknown}, which {name} lacks")
+            spec = family.describe()
             return msgspec.structs.replace(spec, quantization=str(method) if quantization else None)
     raise ValueError(
         f"unknown architecture {header.architectures}; supported: {', '.join(ARCHITECTURES)}"

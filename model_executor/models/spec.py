@@ -172,6 +172,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     canvas: Canvas | None = None
     naming: Naming = Naming()
     quantization: str | None = None  # The method that config.json names.
+    sampling_defaults: dict[str, int | float] = {}  # From generation_config.json.
 
     @property
     def has_experts(self) -> bool:

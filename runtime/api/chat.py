@@ -1,41 +1,62 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from runtime.api.fields import TopLogprobs, parse_fields, require_tokenizer
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
 from runtime.api.reads import refuse_misplaced_read
+from runtime.chat.deltas import as_delta, as_message
+from runtime.chat.grammars import call_grammar, think_first
+from runtime.chat.messages import (
+    Message,
+    Tool,
+    ToolChoice,
+    Tools,
+    offered_tools,
+    template_messages,
+    template_tools,
+)
+from runtime.chat.parser import ReplyParser
+from runtime.chat.tool_formats import FORCED_CALLS
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
-
-
-class _Part(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content or ""
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-            **({"name": self.name} if self.name else {}),
-        }
+from runtime.generation import Generation
+from runtime.request import Grammar
+from runtime.text.tokenizer import Tokenizer
 
 
 class _Body(OpenAIBody, kw_only=True):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    separate_reasoning: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def render(self, tokenizer: Tokenizer, tools: Sequence[Tool]) -> tuple[str, list[int]]:
+        template, shown = tokenizer.template, template_tools(tools)
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        # Only the assistant's own message can be continued.
+        continues = bool(self.continue_final_message) and self.messages[-1].role == "assistant"
+        prompt = template.render(
+            template_messages(self.messages, template.source(shown, "messages")),
+            "messages",
+            effort | (self.chat_template_kwargs or {}),
+            tools=shown,
+            add_generation_prompt=self.add_generation_prompt is not False and not continues,
+            continue_final_message=continues,
+        )
+        return prompt, tokenizer.encode_plain(prompt, "messages")
 
 
 class ChatCall(OpenAICall):
@@ -45,11 +66,22 @@ class ChatCall(OpenAICall):
     chunk_object = "chat.completion.chunk"
     default_max_tokens = None
     opening: ClassVar[dict[str, Any]] = {"delta": {"role": "assistant", "content": ""}}
+    new_parser: Callable[[], ReplyParser] | None = None  # If the reply is more than content.
 
-    def text_fields(self, text: str) -> dict[str, Any]:
-        if self.stream:
-            return {"delta": {"content": text}}
-        return {"message": {"role": "assistant", "content": text}}
+    def text_fields(self, text: str, generation: Generation, cursor: Cursor) -> dict[str, Any]:
+        if self.new_parser is None:
+            if self.stream:
+                return {"delta": {"content": text}}
+            return {"message": {"role": "assistant", "content": text}}
+        if cursor.parser is None:
+            cursor.parser, cursor.call_stem = self.new_parser(), uuid.uuid4().hex[:24]
+        finish = generation.finish
+        deltas = cursor.parser.feed(text) + (cursor.parser.finish() if finish else [])
+        name, view = ("delta", as_delta) if self.stream else ("message", as_message)
+        called = finish and finish.kind == "stop" and cursor.parser.calls
+        return {name: view(deltas, cursor.call_stem)} | (
+            {"finish_reason": "tool_calls"} if called else {}
+        )
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
         content = [
@@ -59,21 +91,47 @@ class ChatCall(OpenAICall):
         ]
         return {"content": content}
 
-    def _entry(self, token_id: int, logprob: float) -> dict[str, Any]:
+    def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         raw = list(self.token_bytes(token_id))
         return {"token": self.token_text(token_id), "logprob": logprob, "bytes": raw}
 
 
 async def prepare_chat(front_end: FrontEnd, fields: Mapping[str, Any]) -> ChatCall:
-    body = parse_fields(fields, _Body)
+    body, tokenizer = parse_fields(fields, _Body), require_tokenizer(front_end, "messages")
     refuse_misplaced_read(fields, "vllm_xargs")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
-    for index, message in enumerate(body.messages):
-        if message.tool_calls:
-            raise RequestError("this field is not supported", f"messages[{index}].tool_calls")
-    messages = [message.for_template() for message in body.messages]
-    prompt_ids = await require_tokenizer(front_end, "messages").encode_chat(messages)
-    return ChatCall(
-        front_end, body, [prompt_ids], (body.top_logprobs or 0) if body.logprobs else None
-    )
+    tools, parallel = offered_tools(body.tools, body.tool_choice), body.parallel_tool_calls
+    size = len(msgspec.json.encode([body.messages, body.tools]))
+    prompt, prompt_ids = await tokenizer.off_loop(body.render, tokenizer, tools, size=size)
+
+    grammar, tool_format = await body.grammar(front_end), tokenizer.template.tool_format
+    if tools and body.tool_choice not in (None, "auto"):
+        forced = await tokenizer.compile(
+            call_grammar, tools, body.tool_choice, parallel is not False
+        )
+        grammar, tool_format = Grammar(str(forced), "tool_choice"), FORCED_CALLS
+    elif grammar or not tools:
+        tool_format = None  # Or a structured answer could be read as a call.
+    reasoning = tokenizer.template.reasoning_format
+    if grammar:
+        text = think_first(grammar.text, reasoning, prompt, tokenizer.added_ids)
+        grammar = grammar._replace(text=text)
+    if body.separate_reasoning is False and tool_format is not FORCED_CALLS:
+        reasoning = None
+
+    markers = (marker for one in (reasoning, tool_format) if one for marker in one.markers)
+    kept_ids = frozenset(tokenizer.added_ids[m] for m in markers if m in tokenizer.added_ids)
+    top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    call = ChatCall(front_end, body, [prompt_ids], top_logprobs, grammar, kept_ids=kept_ids)
+    if reasoning or tool_format:
+        opened = bool(reasoning and reasoning.opened_by(prompt))
+        call.new_parser = partial(
+            ReplyParser,
+            reasoning,
+            tool_format,
+            tools,
+            thinking_opened=opened,
+            parallel=parallel is not False,
+        )
+    return call

@@ -1,17 +1,20 @@
 """`/v1/completions`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runtime.api.fields import TopLogprobs, as_prompts, check_sequence_count, parse_fields, tokenize
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
 from runtime.api.reads import refuse_misplaced_read
 from runtime.front_end import FrontEnd
+from runtime.generation import Generation
+from runtime.limits import check_ids
 
 
 class _Body(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | None = None
+    echo: bool | None = None
 
 
 class CompletionCall(OpenAICall):
@@ -19,8 +22,11 @@ class CompletionCall(OpenAICall):
     prompt_field = "prompt"
     response_object = chunk_object = "text_completion"
     default_max_tokens = 16
+    echoed: Sequence[str] = ()  # Each prompt's text, if the answers start with it.
 
-    def text_fields(self, text: str) -> dict[str, Any]:
+    def text_fields(self, text: str, generation: Generation, cursor: Cursor) -> dict[str, Any]:
+        if self.echoed and not cursor.has_begun:
+            text = self.echoed[generation.index // generation.request.choices] + text
         return {"text": text}
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
@@ -32,13 +38,15 @@ class CompletionCall(OpenAICall):
         return {
             "tokens": [self.token_text(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._by_text(t.alternatives | {t.id: t.logprob}) for t in tokens],
+            "top_logprobs": [self._by_text(token) for token in tokens],
             "text_offset": offsets,
         }
 
-    def _by_text(self, logprobs: dict[int, float]) -> dict[str, float]:
+    def _by_text(self, token: ScoredToken) -> dict[str, float] | None:
+        if token.logprob is None:
+            return None
         named: dict[str, float] = {}
-        for token_id, logprob in logprobs.items():
+        for token_id, logprob in (token.alternatives | {token.id: token.logprob}).items():
             text = self.token_text(token_id)
             named[f"token_id:{token_id}" if text in named else text] = logprob
         return named
@@ -49,6 +57,16 @@ async def prepare_completion(front_end: FrontEnd, fields: Mapping[str, Any]) -> 
     refuse_misplaced_read(fields, "vllm_xargs")
     prompts, _ = as_prompts(body.prompt, "prompt")
     check_sequence_count(len(prompts) * (body.n or 1), "prompt")
-    return CompletionCall(
-        front_end, body, await tokenize(front_end, prompts, "prompt"), body.logprobs
+    prompt_ids, grammar = (
+        await tokenize(front_end, prompts, "prompt"),
+        await body.grammar(front_end),
     )
+    call = CompletionCall(front_end, body, prompt_ids, body.logprobs, grammar, bool(body.echo))
+    if body.echo and (tokenizer := front_end.tokenizer):
+        for ids in prompt_ids:
+            check_ids(ids, front_end.config.target.spec.vocab_size, "prompt")
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        call.echoed = texts or await tokenizer.decode(
+            prompt_ids, body.skip_special_tokens is not False
+        )
+    return call

@@ -1,14 +1,12 @@
-"""SGLang's native `/generate`."""
+"""The requests of SGLang's native `/generate`."""
 
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from runtime.api.fields import (
-    Count,
     LogprobIds,
     Natural,
     SamplingFields,
@@ -18,12 +16,12 @@ from runtime.api.fields import (
     parse_fields,
     tokenize,
 )
+from runtime.api.generate_output import GenerateCall
 from runtime.api.reads import parse_read, refuse_misplaced_read
+from runtime.api.structured import compile_grammar
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
-from runtime.generation import Generation, Job
-from runtime.request import FieldNames, GenerationRequest
-from runtime.text.tokenizer import Tokenizer
+from runtime.request import FieldNames
 from scheduler.requests import LogprobQuery
 
 DEFAULT_MAX_NEW_TOKENS = 128
@@ -51,7 +49,7 @@ class _Body(msgspec.Struct):
 class _PerPrompt(msgspec.Struct):
     """In a batch, each of these is one value for all the prompts, or a list of one for each."""
 
-    sampling_params: dict[str, Any] | None = None
+    sampling_params: Any = None
     rid: str | None = None
     return_logprob: bool | None = None
     logprob_start_len: int | None = None
@@ -61,63 +59,10 @@ class _PerPrompt(msgspec.Struct):
 
 
 class _SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
-    max_new_tokens: Count | None = None
+    max_new_tokens: Natural | None = None
     min_new_tokens: Natural | None = None
     sampling_seed: int | None = None
     extra_args: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
-class GenerateCall:
-    requests: list[GenerationRequest]
-    stream: bool
-    is_batch: bool
-    logprob_texts: Tokenizer | None
-
-    def response(self, job: Job) -> Any:
-        outputs = [self._output(generation) for generation in job.generations]
-        return outputs if self.is_batch else outputs[0]
-
-    async def chunks(self, job: Job) -> AsyncIterator[dict[str, Any]]:
-        async for generation in job.changes():
-            yield self._output(generation) | ({"index": generation.index} if self.is_batch else {})
-
-    def _output(self, generation: Generation) -> dict[str, Any]:
-        request = generation.request
-        meta: dict[str, Any] = {
-            "id": request.rid,
-            "finish_reason": _finish_reason(generation),
-            "prompt_tokens": len(request.prompt_ids),
-            "completion_tokens": len(generation.token_ids),
-            "cached_tokens": generation.cached_tokens,
-            "weight_version": "default",
-            "num_retractions": generation.preemptions,
-            "dp_rank": generation.route.group,
-        }
-        if generation.finish:
-            meta["e2e_latency"] = generation.seconds
-        if generation.verifications:
-            meta["spec_verify_ct"] = generation.verifications
-            meta["spec_accept_length"] = generation.verified_tokens / generation.verifications
-        if query := request.logprobs:
-            steps = generation.logprobs
-            meta["input_token_logprobs"] = []
-            meta["output_token_logprobs"] = self._entries(
-                (s.sampled for s in steps), generation.token_ids
-            )
-            if query.top:
-                meta["output_top_logprobs"] = [self._entries(s.top, s.top_ids) for s in steps]
-            if ids := query.token_ids:
-                meta["output_token_ids_logprobs"] = [self._entries(s.requested, ids) for s in steps]
-        text = "".join(generation.pieces)
-        return {"text": text, "output_ids": list(generation.token_ids), "meta_info": meta}
-
-    def _entries(self, logprobs: Iterable[float], ids: Iterable[int]) -> list[list[Any]]:
-        texts = self.logprob_texts
-        return [
-            [logprob, i, texts and texts.token_bytes(i).decode(errors="replace")]
-            for logprob, i in zip(logprobs, ids, strict=True)
-        ]
 
 
 async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> GenerateCall:
@@ -132,33 +77,48 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
     prompts, is_batch = as_prompts(getattr(body, field), field)
     check_sequence_count(len(prompts), field)
     settings = _per_prompt(fields, len(prompts), is_batch)
-    params = [parse_fields(s.sampling_params or {}, _SamplingParams, PARAMS) for s in settings]
+    if not all(isinstance(own.sampling_params, dict | None) for own in settings):
+        raise RequestError("Expected `object`", "sampling_params")
+    # A batch often shares one object, which may be large.
+    distinct = {id(own.sampling_params): own.sampling_params or {} for own in settings}
+    parsed = {key: parse_fields(own, _SamplingParams, PARAMS) for key, own in distinct.items()}
+    params = [parsed[id(own.sampling_params)] for own in settings]
     check_sequence_count(sum(own.n or 1 for own in params), PARAMS + "n")
-    names, requests = NAMES._replace(prompt=field), []
+    names, requests, last_asked, grammar = NAMES._replace(prompt=field), [], None, None
     for ids, own, sampling in zip(
         await tokenize(front_end, prompts, field), settings, params, strict=True
     ):
+        logprobs = _logprob_query(own, len(ids))
+        if sampling.max_new_tokens == 0 and not (logprobs and logprobs.prompt_start):
+            raise RequestError("must be at least 1, unless the prompt is scored", names.max_tokens)
+        if (asked := (sampling.json_schema, sampling.regex)) != last_asked:
+            last_asked, grammar = asked, await compile_grammar(front_end, *asked, prefix=PARAMS)
         request = sampling.request(
             ids,
             rid=own.rid or uuid.uuid4().hex,
             names=names,
             max_tokens=sampling.max_new_tokens,
             default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
-            min_tokens=sampling.min_new_tokens,
+            min_tokens=sampling.min_new_tokens or 0,
             seed=sampling.sampling_seed,
-            logprobs=_logprob_query(own, len(ids)),
+            logprobs=logprobs,
+            grammar=grammar,
             read=parse_read(sampling.extra_args, names.read),
             group=own.routed_dp_rank,
         )
         requests.append(request)
     texts = front_end.tokenizer if body.return_text_in_logprobs else None
-    return GenerateCall(requests, bool(body.stream), is_batch or requests[0].choices > 1, texts)
+    is_list, incremental = (
+        is_batch or requests[0].choices > 1,
+        front_end.flags.incremental_streaming_output,
+    )
+    return GenerateCall(requests, bool(body.stream), is_list, incremental, texts)
 
 
 async def answer_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Any:
     """The whole answer to a `/generate` body, for callers inside this process."""
     call = await prepare_generate(front_end, fields)
-    with front_end.submit(call.requests) as job:
+    with front_end.require_ready().submit(call.requests) as job:
         await job.wait()
         return call.response(job)
 
@@ -180,17 +140,8 @@ def _per_prompt(fields: Mapping[str, Any], count: int, is_batch: bool) -> list[_
 def _logprob_query(settings: _PerPrompt, prompt_length: int) -> LogprobQuery | None:
     if not settings.return_logprob:
         return None
-    if settings.logprob_start_len is not None and 0 <= settings.logprob_start_len < prompt_length:
-        raise RequestError("prompt logprobs are not supported; use -1", "logprob_start_len")
-    return LogprobQuery(settings.top_logprobs_num or 0, tuple(settings.token_ids_logprob or ()))
-
-
-def _finish_reason(generation: Generation) -> dict[str, Any] | None:
-    finish = generation.finish
-    if finish is None:
-        return None
-    if finish.kind == "stop":
-        return {"type": "stop", "matched": finish.matched}
-    if finish.kind == "length":
-        return {"type": "length", "length": len(generation.token_ids)}
-    return {"type": "abort", "message": "aborted on request", "status_code": None}
+    start = -1 if settings.logprob_start_len is None else settings.logprob_start_len
+    # The token at `start` is listed, but only those after it are scored.
+    first_scored = start + 1 if 0 <= start < prompt_length else None
+    token_ids = tuple(settings.token_ids_logprob or ())
+    return LogprobQuery(settings.top_logprobs_num or 0, token_ids, first_scored)

@@ -10,9 +10,12 @@ import msgspec
 
 from runtime.api.fields import Count, LogprobIds, Natural, SamplingFields
 from runtime.api.reads import parse_read
+from runtime.api.structured import ResponseFormat, compile_grammar
+from runtime.chat.parser import ReplyParser
+from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation, Job
-from runtime.request import FieldNames
+from runtime.request import FieldNames, Grammar
 from scheduler.requests import LogprobQuery
 
 
@@ -23,7 +26,7 @@ class StreamOptions(msgspec.Struct):
 
 class OpenAIBody(SamplingFields, kw_only=True):
     model: str | None = None  # Any name gets the one served model.
-    max_tokens: Count | None = None
+    max_tokens: Natural | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Natural | None = None
     seed: int | None = None
@@ -33,11 +36,15 @@ class OpenAIBody(SamplingFields, kw_only=True):
     rid: str | None = None
     return_tokens_as_token_ids: bool | None = None
     vllm_xargs: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
+
+    async def grammar(self, front_end: FrontEnd) -> Grammar | None:
+        return await compile_grammar(front_end, self.json_schema, self.regex, self.response_format)
 
 
 class ScoredToken(NamedTuple):
     id: int
-    logprob: float
+    logprob: float | None  # None for a prompt's first token.
     alternatives: dict[int, float]  # The top ones, then the requested ones.
 
 
@@ -48,6 +55,9 @@ class Cursor:
     tokens: int = 0
     pieces: int = 0
     text_offset: int = 0
+    has_begun: bool = False
+    parser: ReplyParser | None = None
+    call_stem: str = ""
 
 
 class OpenAICall:
@@ -67,6 +77,9 @@ class OpenAICall:
         body: OpenAIBody,
         prompts: Sequence[list[int]],
         top_logprobs: int | None,
+        grammar: Grammar | None,
+        echo: bool = False,
+        kept_ids: frozenset[int] = frozenset(),
     ) -> None:
         self.stream = bool(body.stream)
         self._tokenizer = front_end.tokenizer
@@ -77,20 +90,30 @@ class OpenAICall:
         self._header = {"id": rid, "created": int(time.time()), "model": front_end.model_name}
         logprobs = None
         if top_logprobs is not None or body.logprob_token_ids:
-            logprobs = LogprobQuery(top_logprobs or 0, tuple(body.logprob_token_ids or ()))
+            logprobs = LogprobQuery(
+                top_logprobs or 0, tuple(body.logprob_token_ids or ()), 1 if echo else None
+            )
         read = parse_read(body.vllm_xargs, "vllm_xargs")
         limit_name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+        if (max_tokens := body.max_completion_tokens or body.max_tokens) == 0 and not echo:
+            raise RequestError("must be at least 1, unless the prompt is echoed", limit_name)
+        defaults = {} if read else front_end.config.target.spec.sampling_defaults
+        for name, value in defaults.items():
+            if getattr(body, name) is None:
+                setattr(body, name, value)
         self.requests = [
             body.request(
                 prompt_ids,
                 rid=rid,
                 names=FieldNames(self.prompt_field, limit_name),
-                max_tokens=body.max_completion_tokens or body.max_tokens,
+                max_tokens=max_tokens,
                 default_max_tokens=self.default_max_tokens,
-                min_tokens=body.min_tokens,
+                min_tokens=body.min_tokens or 0,
                 seed=body.seed,
                 logprobs=logprobs,
                 read=read,
+                grammar=grammar,
+                kept_ids=kept_ids,
             )
             for prompt_ids in prompts
         ]
@@ -114,7 +137,7 @@ class OpenAICall:
         if self._options.include_usage:
             yield header | {"choices": [], "usage": self._usage(job)}
 
-    def text_fields(self, text: str) -> dict[str, Any]:
+    def text_fields(self, text: str, generation: Generation, cursor: Cursor) -> dict[str, Any]:
         raise NotImplementedError
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
@@ -138,13 +161,14 @@ class OpenAICall:
         finish, query = generation.finish, generation.request.logprobs
         choice = {
             "index": generation.index,
-            **self.text_fields("".join(generation.pieces[cursor.pieces :])),
             "logprobs": query
             and self.logprobs_field([*_scored(generation, query, cursor)], cursor),
             "finish_reason": finish and finish.kind,
             "matched_stop": finish and finish.matched,
+            **self.text_fields("".join(generation.pieces[cursor.pieces :]), generation, cursor),
         }
         cursor.tokens, cursor.pieces = len(generation.token_ids), len(generation.pieces)
+        cursor.has_begun = True
         return choice
 
     def _usage(self, job: Job) -> dict[str, Any]:
@@ -161,7 +185,11 @@ class OpenAICall:
 
 
 def _scored(generation: Generation, query: LogprobQuery, cursor: Cursor) -> Iterator[ScoredToken]:
-    for index in range(cursor.tokens, len(generation.token_ids)):
-        step = generation.logprobs[index]
+    token_ids, steps = generation.token_ids[cursor.tokens :], generation.logprobs[cursor.tokens :]
+    if query.prompt_start and not cursor.has_begun:
+        first, *rest = generation.request.prompt_ids[: len(generation.prompt_logprobs) + 1]
+        yield ScoredToken(first, None, {})
+        token_ids, steps = rest + token_ids, generation.prompt_logprobs + steps
+    for token_id, step in zip(token_ids, steps, strict=True):
         others = zip([*step.top_ids, *query.token_ids], step.top + step.requested, strict=True)
-        yield ScoredToken(generation.token_ids[index], step.sampled, dict(others))
+        yield ScoredToken(token_id, step.sampled, dict(others))

@@ -44,7 +44,7 @@ def call_grammar(tools: Sequence[Tool], choice: ToolChoice | None, parallel: boo
         if named in (None, tool.function.name):
             field = f"tools[{index}].function.parameters"
             calls[field] = _call(tool.function, field)
-            _check_size(size := size + len(calls[field]), "tools")
+            check_size(size := size + len(calls[field]), "tools")
     more = '("," " "? call)*' if parallel and named is None else ""
     try:
         return _checked(f'"[" call {more} "]"\ncall: ' + " | ".join(calls.values()), "tools")
@@ -98,7 +98,7 @@ def _literal(text: str) -> str:
     return json.dumps(text)  # llguidance reads a string literal as JSON.
 
 
-def _check_size(characters: int, field: str) -> None:
+def check_size(characters: int, field: str) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"is longer than {MAX_GRAMMAR_CHARACTERS} characters", field)
 
@@ -106,7 +106,7 @@ def _check_size(characters: int, field: str) -> None:
 def _checked(answer: str, field: str) -> str:
     from llguidance import LLMatcher
 
-    _check_size(len(answer), field)
+    check_size(len(answer), field)
     grammar = f"{_START}answer: {answer}\n"
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:

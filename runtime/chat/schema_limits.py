@@ -11,8 +11,9 @@ MAX_SCHEMA_DEPTH = 100
 MAX_SCHEMA_KEYS = 2048  # In one object, or required of one.
 MAX_REGEX_CHARACTERS = 16_384
 # llguidance follows references by recursion, at about 5 KiB of stack a level, and an overflow
-# kills the process. This needs the usual 8 MiB in every thread that compiles.
+# kills the process.
 MAX_REFERENCE_LEVELS = 1000
+COMPILER_STACK_BYTES = 32 * 2**20
 
 
 def check_regex(regex: str, field: str) -> None:

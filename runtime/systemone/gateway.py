@@ -19,9 +19,13 @@ async def decide(
     """The response's `answers` and `usage`."""
     state, questions = parse_request(raw)
     if canvas is None:
-        probes = await tokenizer.off_loop(next_token_probes, tokenizer, state, questions)
+        probes = await tokenizer.off_loop(
+            next_token_probes, tokenizer, state, questions, size=len(raw)
+        )
     else:
-        probes = await tokenizer.off_loop(canvas_probes, tokenizer, state, questions, canvas)
+        probes = await tokenizer.off_loop(
+            canvas_probes, tokenizer, state, questions, canvas, size=len(raw)
+        )
     body = {
         "input_ids": [probe.prompt_ids for probe in probes],
         "sampling_params": [_sampling_params(probe) for probe in probes],

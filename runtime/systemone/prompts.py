@@ -30,7 +30,7 @@ class _Prompts:
     """User messages that all start with the state, so that it is encoded and prefilled once."""
 
     def __init__(self, tokenizer: Tokenizer, state: str) -> None:
-        before, self.reply_start = tokenizer.chat_frame("model")
+        before, self.reply_start = tokenizer.template.frame("model")
         if self.reply_start.rstrip().endswith("<think>"):
             raise RequestError("its chat template forces reasoning before any answer", "model")
         self._tokenizer = tokenizer

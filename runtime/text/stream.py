@@ -1,8 +1,9 @@
 """One generation's text, token by token. Streamed and unstreamed answers both come from here."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from runtime.request import GenerationRequest
 from runtime.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -12,15 +13,22 @@ class TextStream:
     """Releases text once it is whole characters that cannot be the start of a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], keep_stop: bool, skip_special: bool
+        self, tokenizer: Tokenizer, stops: Sequence[str], keep_stop: bool, skipped: Container[int]
     ) -> None:
         self.matched: str | None = None
         self._tokenizer = tokenizer
         self._stops = stops
         self._keep_stop = keep_stop
-        self._skipped = tokenizer.special_ids if skip_special else set()
+        self._skipped = skipped
         self._decoder = _Utf8Decoder("replace")
         self._held = ""
+
+    @classmethod
+    def of(cls, request: GenerationRequest, tokenizer: Tokenizer) -> "TextStream":
+        skipped = tokenizer.special_ids if request.skip_special_tokens else set()
+        if request.kept_ids:
+            skipped = skipped - request.kept_ids
+        return cls(tokenizer, request.stop, request.keep_stop, skipped)
 
     def add(self, token_id: int, may_stop: bool = True) -> str:
         if token_id in self._skipped:

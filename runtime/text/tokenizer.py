@@ -1,7 +1,9 @@
-"""The model's tokenizer and chat template. Encoding runs off the event loop."""
+"""The model's tokenizer. Encoding runs off the event loop."""
 
 import asyncio
 import re
+import threading
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -9,12 +11,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distributed.errors import StartupError
+from model_executor.checkpoint import TOKENIZER_FILES, fetch
+from model_executor.phases import phase
+from runtime.chat.schema_limits import COMPILER_STACK_BYTES
 from runtime.errors import RequestError
+from runtime.text.template import ChatTemplate, TemplateOptions
 
 Result = TypeVar("Result")
 CHARACTERS_PER_TOKEN = 8  # More than nearly any text has.
 CUT_TOKENS = 16  # More than cutting a text short can add.
-_PLACEHOLDER = "LOCKSTEP_MESSAGE"
+MAX_CALL_TOKENS = 2**22
+# Longer texts have a thread to themselves, so that short ones do not wait behind them.
+LONG_CHARACTERS = 2**17
+TEXTS_AT_ONCE = 64
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -24,8 +33,26 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def load_tokenizer(flags: Namespace, context_length: int) -> "Tokenizer | None":
+    if flags.skip_tokenizer_init:
+        return None
+    with phase("Loading the tokenizer"):
+        files = TOKENIZER_FILES + ["*.py"] * flags.trust_remote_code
+        folder = fetch(flags.tokenizer_path or flags.model_path, files)
+        options = TemplateOptions(
+            flags.chat_template, flags.tool_call_parser, flags.reasoning_parser
+        )
+        return Tokenizer(folder, flags.trust_remote_code, context_length, options)
+
+
 class Tokenizer:
-    def __init__(self, folder: Path, trust_remote_code: bool, context_length: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        trust_remote_code: bool,
+        context_length: int,
+        template: TemplateOptions | None = None,
+    ) -> None:
         from transformers import AutoTokenizer  # Takes seconds, so it overlaps the ranks' start.
 
         advice = "pass --tokenizer-path or --skip-tokenizer-init"
@@ -42,12 +69,14 @@ class Tokenizer:
                 f"cannot load the tokenizer in {folder}: {cause}; {advice}"
             ) from error
         inner = self._inner
+        self.template = ChatTemplate(inner, template or TemplateOptions())
         self.eos_token_id: int | None = inner.eos_token_id
         self.pad_token_id: int = (
             inner.eos_token_id if inner.pad_token_id is None else inner.pad_token_id
         )
         added = inner.added_tokens_decoder
         self.special_ids = {*inner.all_special_ids, *(i for i in added if added[i].special)}
+        self.added_ids = {token.content: i for i, token in added.items()}
         # What steers the model: special tokens, and added ones beyond a character or some spaces.
         self._controls = {
             i: token.content
@@ -59,32 +88,55 @@ class Tokenizer:
         self._anchor = inner.encode("a", add_special_tokens=False)
         self._anchor_length = len(self._decode([]))
         self._bytes: dict[int, bytes] = {}
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
+        # For llguidance, which needs a fast tokenizer.
+        backend = getattr(inner, "backend_tokenizer", None)
+        self.as_json: str = backend.to_str() if backend is not None else ""
+        self._short, self._long, self._compiler = (ThreadPoolExecutor(n) for n in (1, 1, 2))
 
-    async def off_loop(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Run something that encodes, on the one thread that may."""
-        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)
+    async def off_loop(self, function: Callable[..., Result], *arguments: Any, size: int) -> Result:
+        """Run something that encodes about `size` characters."""
+        threads = self._long if size > LONG_CHARACTERS else self._short
+        return await asyncio.wrap_future(threads.submit(function, *arguments))
 
-    async def encode(self, texts: Sequence[str], field: str) -> list[list[int]]:
-        return await self.off_loop(self._encode, texts, field, True)
+    async def compile(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Run something that compiles a grammar."""
+        if not self.as_json:
+            raise RequestError("structured output needs a tokenizer with a tokenizer.json")
+        usual = threading.stack_size(COMPILER_STACK_BYTES)  # For a thread that `submit` starts.
+        compiled = self._compiler.submit(function, *arguments)
+        threading.stack_size(usual)
+        return await asyncio.wrap_future(compiled)
 
-    async def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        return await self.off_loop(
-            lambda: self.encode_plain(self._render(messages, "messages"), "messages")
-        )
+    async def encode(
+        self,
+        texts: Sequence[str],
+        field: str,
+        add_special_tokens: bool = True,
+        must_fit: bool = True,
+    ) -> list[list[int]]:
+        encoded: list[list[int]] = []
+        total = 0
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            part = texts[start : start + TEXTS_AT_ONCE]
+            arguments = part, field, add_special_tokens, must_fit
+            encoded += await self.off_loop(self._encode, *arguments, size=sum(map(len, part)))
+            if (total := total + sum(map(len, encoded[start:]))) > MAX_CALL_TOKENS:
+                raise RequestError(f"a call's texts may have {MAX_CALL_TOKENS} tokens", field)
+        return encoded
+
+    async def decode(self, sequences: Sequence[list[int]], skip_special: bool) -> list[str]:
+        def decode_one(token_ids: list[int]) -> str:
+            kept = [i for i in token_ids if not (skip_special and i in self.special_ids)]
+            head = self._inner.decode(kept[:1], clean_up_tokenization_spaces=False)
+            text = b"".join(map(self.token_bytes, kept)).decode(errors="replace")
+            # Some tokenizers drop the space that they put before a text.
+            return text if head.startswith(" ") else text.removeprefix(" ")
+
+        size = CHARACTERS_PER_TOKEN * sum(map(len, sequences))
+        return await self.off_loop(lambda: [*map(decode_one, sequences)], size=size)
 
     def encode_plain(self, text: str, field: str = "text") -> list[int]:
         return self._encode([text], field, add_special_tokens=False)[0]
-
-    def chat_frame(self, field: str) -> tuple[str, str]:
-        """The text before and after a lone user message, up to the reply, with thinking off."""
-        message = {"role": "user", "content": _PLACEHOLDER}
-        parts = self._render([message], field, enable_thinking=False).split(_PLACEHOLDER)
-        if len(parts) != 2:
-            raise RequestError(
-                "the chat template does not hold a message's text exactly once", field
-            )
-        return parts[0], parts[1]
 
     def encode_quoted(self, before: str, text: str, after: str, field: str) -> list[int]:
         """All three as one text, but any control token within `text` is spelled out."""
@@ -103,10 +155,13 @@ class Tokenizer:
         return known
 
     def _encode(
-        self, texts: Sequence[str], field: str, add_special_tokens: bool
+        self, texts: Sequence[str], field: str, add_special_tokens: bool, must_fit: bool = True
     ) -> list[list[int]]:
         for text in texts:
-            self._refuse_if_overlong(text, field)
+            if must_fit:
+                self._refuse_if_overlong(text, field)
+            elif len(text) > MAX_CALL_TOKENS:
+                raise RequestError(f"a text may have {MAX_CALL_TOKENS} characters", field)
         encoded = self._inner(list(texts), add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
 
@@ -132,15 +187,6 @@ class Tokenizer:
         if any(map(self._count_controls, name)):
             raise RequestError(f"{name!r} is a special token that cannot be written as text", field)
         return [i for character in name for i in self.encode_plain(character)]
-
-    def _render(self, messages: list[dict[str, Any]], field: str, **variables: Any) -> str:
-        if self._inner.chat_template is None:
-            raise RequestError("this model has no chat template", field)
-        try:
-            render = self._inner.apply_chat_template
-            return str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"the chat template failed: {error}", field) from error
 
     def _decode(self, token_ids: list[int]) -> str:
         ids = self._anchor + token_ids

@@ -56,7 +56,9 @@ def cluster():
         for gpus in (3, 1):
             ports = f"--min-worker-port=2{gpus}000", f"--max-worker-port=2{gpus}999"
             size = f"--num-cpus={gpus}", f"--num-gpus={gpus}"
-            run(*start, "--address=127.0.0.1:6379", *size, *ports, "--dashboard-agent-listen-port=0")
+            run(
+                *start, "--address=127.0.0.1:6379", *size, *ports, "--dashboard-agent-listen-port=0"
+            )
         yield
 
 

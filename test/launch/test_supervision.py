@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from oracle import greedy, within_seconds
+from rank_patch import patched_ranks
 from server_process import Server, all_gone, endless_stream, events, free_port
 
 CPU = ["--skip-tokenizer-init", "--device", "cpu"]
@@ -75,29 +76,20 @@ def test_ranks_sockets_and_clients_go_with_the_launcher(tiny, when, number, code
 
 
 SLOW_STEPS = """
+import time
 import model_executor.executor as module
 run = module.Executor.run
-def slowed(self, plan, needs, read):
+def slowed(self, plan, needs, *more, **named):
     tokens = sum(need.prefill_tokens for need in needs)
     time.sleep({seconds} * (tokens > 1 and rank == {rank}))
-    return run(self, plan, needs, read)
+    return run(self, plan, needs, *more, **named)
 module.Executor.run = slowed
 """
 
 
-def slow_prefill(tmp_path, monkeypatch, rank, seconds):
-    """Ranks inherit the import path, and so this `sitecustomize`."""
-    patch = SLOW_STEPS.format(rank=rank, seconds=seconds).replace("\n", "\n    ")
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys, time\nif 'launch.rank_process' in sys.orig_argv:\n"
-        f"    rank = int(sys.orig_argv[-1]){patch}"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-
-
-def test_a_stuck_rank_is_named_and_not_the_one_that_waits_for_it(tiny, tmp_path, monkeypatch):
-    slow_prefill(tmp_path, monkeypatch, rank=1, seconds=3600)
-    with Server(tiny("llama").path, *CPU, "--tp", 2, *WATCHDOG) as server:
+def test_a_stuck_rank_is_named_and_not_the_one_that_waits_for_it(tiny, tmp_path):
+    stuck = patched_ranks(tmp_path, SLOW_STEPS.format(rank=1, seconds=3600))
+    with Server(tiny("llama").path, *CPU, "--tp", 2, *WATCHDOG, env=stuck) as server:
         with server.ready().open("/generate", {"input_ids": [1, 2, 3]}) as response:
             assert response.status == 500
         line = server.failure()
@@ -105,11 +97,11 @@ def test_a_stuck_rank_is_named_and_not_the_one_that_waits_for_it(tiny, tmp_path,
         assert "rank 0" not in line
 
 
-def test_a_prefill_that_outlasts_the_watchdog_is_healthy_and_sigterm_lets_it_finish(
-    tiny, tmp_path, monkeypatch
-):
-    slow_prefill(tmp_path, monkeypatch, rank=0, seconds=0.25)
-    with Server(tiny("llama").path, *CPU, *WATCHDOG, "--chunked-prefill-size", 8) as server:
+def test_a_prefill_that_outlasts_the_watchdog_is_healthy_and_sigterm_lets_it_finish(tiny, tmp_path):
+    slow = patched_ranks(tmp_path, SLOW_STEPS.format(rank=0, seconds=0.25))
+    with Server(
+        tiny("llama").path, *CPU, *WATCHDOG, "--chunked-prefill-size", 8, env=slow
+    ) as server:
         body = {"input_ids": [5] * 240, "sampling_params": greedy(4), "stream": True}
         response, ranks = server.ready().open("/generate", body), server.ranks
 
@@ -122,3 +114,16 @@ def test_a_prefill_that_outlasts_the_watchdog_is_healthy_and_sigterm_lets_it_fin
         assert len(list(events(response))[-1]["output_ids"]) == 4
         assert server.process.wait(60) == 0
         assert all_gone(ranks)
+
+
+def test_a_follower_that_draws_other_tokens_stays_in_step(tiny, tmp_path):
+    code = """
+from model_executor.kernels.reference.suite import Kernels
+sample = Kernels.sample
+Kernels.sample = staticmethod(lambda logits, *more: sample(logits.roll(rank, 1), *more))
+"""
+    path = tiny("llama").path
+    draft = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", path]
+    with Server(path, *CPU, "--tp", 2, *draft, env=patched_ranks(tmp_path, code)) as server:
+        results = server.ready().generate(input_ids=[[1], [2, 3]], sampling_params=greedy(30))
+        assert [len(result["output_ids"]) for result in results] == [30, 30]

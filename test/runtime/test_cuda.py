@@ -8,10 +8,14 @@ import torch
 from in_process import start
 from oracle import TIGHT, generate, half_precision_errors, is_clean, random_prompts
 
+from distributed.agreement import StepRecord
+from distributed.network import Contact, Network
 from distributed.transport import Inbox, Outbox
 from runtime import Engine
+from runtime.follower import RankChannels
 from runtime.leader import Leader
-from runtime.messages import Addresses, Submit, ToFrontEnd
+from runtime.messages import Hello, Submit, ToFrontEnd, ToRank
+from runtime.pulse import Pulse
 from scheduler.requests import RequestSpec, Sampling
 
 pytestmark = pytest.mark.gpu
@@ -73,12 +77,16 @@ def test_ranks_that_share_a_card_replay_graphs_and_agree_with_one_rank(tiny, fam
 
 def test_a_steady_decode_step_is_one_graph_launch_and_one_wait(tiny, tmp_path):
     executor, pages = start(tiny("wide_dense").path, dtype="bfloat16", max_total_tokens=1024)
-    addresses = Addresses(tmp_path)
-    results = Inbox(addresses.front_end, ToFrontEnd)
-    leader = Leader(0, addresses, Outbox(addresses.front_end), executor, pages)
+    network = Network(folder=str(tmp_path))
+    inbox, agreement, results = (Inbox(network, kind) for kind in (ToRank, StepRecord, ToFrontEnd))
+    heartbeats = Inbox(network, ToFrontEnd)
+    pulse = Pulse(0, Contact(heartbeats.address))
+    channels = RankChannels(0, network, inbox, agreement, Outbox(None, results.address), pulse)
+    peers = [Hello(0, network.host, 0, inbox.address, agreement.address, None)]
+    leader = Leader(channels, peers, executor, pages)
     sampling = Sampling(0.8, top_k=20, top_p=0.9)
     prompts = enumerate(random_prompts(5, 9, 30))
-    requests = Outbox(addresses.work(0))
+    requests = Outbox(None, inbox.address)
     requests.send(Submit([(RequestSpec(i, prompt, 100, sampling), 1) for i, prompt in prompts]))
     for _ in range(40):
         leader.step()

@@ -200,7 +200,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BAD_REQUESTS = [
     (CHAT, b'{"messages": [', None, "not a valid JSON"),
     (CHAT, b'{"messages": "\xff"}', None, "not a valid JSON"),
-    (CHAT, b'{"a":' + b"[" * 100_000, None, "not a valid JSON"),
+    (CHAT, b'{"a":' + b"[" * 100_000, None, "nested more than"),
     (CHAT, [], None, "not a valid JSON object"),
     (CHAT, {}, "messages", "missing"),
     (CHAT, {"messages": []}, "messages", "length"),
@@ -208,7 +208,7 @@ BAD_REQUESTS = [
     (
         CHAT,
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-        "messages[0].content[0].type",
+        "messages[0].content[0]",
         "image_url",
     ),
     (CHAT, {"messages": QUESTION, "temperature": "hot"}, "temperature", "got `str`"),
@@ -219,7 +219,7 @@ BAD_REQUESTS = [
         "max_completion_tokens",
         "do not fit",
     ),
-    (CHAT, {"messages": QUESTION, "presence_penalty": 0.5}, "presence_penalty", "not supported"),
+    (CHAT, {"messages": QUESTION, "echo": True}, "echo", "not supported here"),
     (COMPLETIONS, {"prompt": ""}, "prompt", "empty"),
     (COMPLETIONS, {"prompt": [1, "a"]}, "prompt", "only ids"),
     (COMPLETIONS, {"prompt": [[1], [49152]], "stream": True}, "prompt", "outside the vocabulary"),

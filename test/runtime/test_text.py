@@ -18,7 +18,7 @@ def tokenizer():
 
 
 def pieces(tokenizer, ids, stops=(), keep_stop=False):
-    stream, released = TextStream(tokenizer, stops, keep_stop, skip_special=True), []
+    stream, released = TextStream(tokenizer, stops, keep_stop, tokenizer.special_ids), []
     for token_id in ids:
         released.append(stream.add(token_id))
         if stream.matched:

@@ -18,14 +18,18 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Client:
-    def __init__(self, url):
-        self.url = url
+    key = None
+
+    def __init__(self, url, key=None):
+        self.url, self.key = url, key
 
     def open(self, path, body=None):
         """A POST if there is a body. Bytes go as they are."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            return urllib.request.urlopen(self.url + path, data, timeout=300)
+            headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+            request = urllib.request.Request(self.url + path, data, headers)
+            return urllib.request.urlopen(request, timeout=300)
         except urllib.error.HTTPError as response:
             return response
 

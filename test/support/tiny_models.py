@@ -148,11 +148,11 @@ class TinyModel:
     model: transformers.PreTrainedModel
 
 
-def save_tiny_model(name, folder):
+def save_tiny_model(name, folder, **changes):
     family, settings = FAMILIES[name]
     torch.manual_seed(0)
     model_class = getattr(transformers, f"{family}ForCausalLM")
-    model = model_class(model_class.config_class(**(COMMON | settings))).eval()
+    model = model_class(model_class.config_class(**(COMMON | settings | changes))).eval()
     # Norms start at one and biases at zero, which would hide a mistake in either.
     for key, tensor in model.state_dict().items():
         if tensor.ndim == 1 or "sconv" in key:

@@ -6,8 +6,12 @@ from torch import Tensor
 from model_executor.kernels.reference.activation import silu_and_mul
 
 
-def linear(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """`out` may be float32 when `x` is not."""
+def linear(
+    x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """Without a bias, `out` may be float32 when `x` is not."""
+    if bias is not None:
+        return torch.addmm(bias, x, weight.T, out=out)
     if out is not None and out.dtype != x.dtype:
         return out.copy_(x @ weight.T)
     return torch.mm(x, weight.T, out=out)
@@ -15,3 +19,8 @@ def linear(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
 
 def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
     return silu_and_mul(x @ gate_up.T)
+
+
+def per_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
+    """[tokens, heads, inputs] times each head's own [inputs, outputs]."""
+    torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))

@@ -11,6 +11,8 @@ from model_executor.batch import Attend, Query
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import CacheShape
 
+PREFILL_TILE_TOKENS = 64
+
 
 class QueryTiles(NamedTuple):
     """Runs of consecutive tokens, each within one request."""

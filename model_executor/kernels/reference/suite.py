@@ -10,6 +10,7 @@ from model_executor.kernels.reference import (
     paged_attention,
     rope,
     sampling,
+    steering,
     table,
 )
 
@@ -20,6 +21,7 @@ class Kernels:
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
     convolve = staticmethod(convolution.convolve)
     gated_linear = staticmethod(linear.gated_linear)
+    per_head = staticmethod(linear.per_head)  # Before `linear` hides that module.
     linear = staticmethod(linear.linear)
     mix_experts = staticmethod(experts.mix_experts)
     plan_paged_attention = staticmethod(paged_attention.plan_paged_attention)
@@ -29,3 +31,4 @@ class Kernels:
     rope_and_store_latent = staticmethod(rope.rope_and_store_latent)
     sample = staticmethod(sampling.sample)
     silu_and_mul = staticmethod(activation.silu_and_mul)
+    steer = staticmethod(steering.steer)

@@ -9,12 +9,18 @@ from scheduler.step_plan import NO_TOKEN, PADDING_PAGE, PADDING_ROW
 
 
 def prepare_tokens(
-    table: Tensor, rows: Tensor, ids: Tensor | None, positions: Tensor, page_size: int, out: Tokens
+    table: Tensor,
+    rows: Tensor,
+    ids: Tensor | None,
+    positions: Tensor,
+    page_size: int,
+    out: Tokens,
+    history: Tensor | None = None,
 ) -> None:
     """Each token's id, position and cache slot. With no `ids`, all are FROM_TABLE.
 
     A token from the table that is absent or past its request's limit is turned into padding, at
-    the nearest position that the request has.
+    the nearest position that the request has. Each id is also kept in its slot of `history`.
     """
     if ids is None:
         ids = torch.full_like(rows, layout.FROM_TABLE)
@@ -28,15 +34,20 @@ def prepare_tokens(
     out.ids.copy_(ids.clamp(min=0))
     out.positions.copy_(positions)
     out.slots.copy_(slots.masked_fill(is_padding, PADDING_PAGE * page_size))
+    if history is not None:
+        history.view(-1)[out.slots] = out.ids
 
 
-def advance(table: Tensor, rows: Tensor, sampled: Tensor, width: int) -> None:
+def advance(
+    table: Tensor, rows: Tensor, sampled: Tensor, width: int, deferred: bool = False
+) -> None:
     """Confirm each request's `width` sampled tokens, up to the first that differs from a proposal.
 
-    The rest, and any past the request's limit, become NO_TOKEN. The padding row never moves.
+    The rest, and any past the request's limit, become NO_TOKEN. The padding row never moves,
+    and nor does a row that is not as `deferred` says.
     """
     for row, tokens in zip(rows[::width].tolist(), sampled.view(-1, width), strict=True):
-        if row == PADDING_ROW:
+        if row == PADDING_ROW or table[row, layout.DEFERRED] != deferred:
             continue
         entry = table[row]
         agreed = int((tokens[:-1] == entry[layout.LAST_TOKEN + 1 :][: width - 1]).cumprod(0).sum())

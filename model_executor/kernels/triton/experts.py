@@ -130,11 +130,13 @@ def mix_experts(
     experts: ExpertWeights,
     shared: Tensor | None,
     out: Tensor,
+    tile_for: float | None = None,
 ) -> None:
+    """`tile_for` replaces the real number of pairs an expert, in choosing the tiles."""
     tokens, hidden = x.shape
     routes = route(router_logits, is_real, routing, experts)
     first, second = choose_tilings(
-        tokens * routing.top_k / router_logits.shape[1], x.element_size()
+        tile_for or tokens * routing.top_k / router_logits.shape[1], x.element_size()
     )
     activated = expert_product(x, experts.gate_up, routes, first, gated=True)
     results = expert_product(activated, experts.down, routes, second, gated=False)

@@ -69,8 +69,12 @@ def _launch(x: Tensor, weight: Tensor, out: Tensor, tiling: Tiling, gated: bool)
     return out
 
 
-def linear(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    if tiling := choose_tiling(x, len(weight)):
+def linear(
+    x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    if bias is not None:
+        return torch.addmm(bias, x, weight.T, out=out)
+    if weight.is_contiguous() and (tiling := choose_tiling(x, len(weight))):
         out = x.new_empty(len(x), len(weight)) if out is None else out
         return _launch(x, weight, out, tiling, gated=False)
     if out is not None and out.dtype != x.dtype:

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from distributed.topology import ceil_div
 from model_executor.batch import Attend, Query
-from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
+from model_executor.kernels.reference.paged_attention import (
+    PREFILL_TILE_TOKENS,
+    HeadLayout,
+    QueryTiles,
+)
 from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.softmax import (
@@ -80,6 +84,8 @@ def _attend(
     peak = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    if WIDTH > 1 and partial_ptr is None:  # A window's blocks then lie alike for any tile.
+        first_key -= first_key % BLOCK_KEYS
     for start in range(first_key, end_key, BLOCK_KEYS):
         positions = start + tl.arange(0, BLOCK_KEYS)
         cached = positions < end_key
@@ -149,12 +155,15 @@ def _merge_splits(
     tl.store(target + columns, weighted / total, columns < DIM)
 
 
-def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
+def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = False) -> Attend:
+    """If `uniform`, every tile runs as prefill does, so a token's result is the same in any."""
+    if uniform:
+        tiles = tiles._replace(width=max(tiles.width, PREFILL_TILE_TOKENS))
     tile_count, kv_heads = len(tiles.starts) - 1, heads.cache.heads
     group = heads.query_heads // kv_heads
     launch = choose_launch(heads, tiles.width * group)
     item_programs = kv_heads * ceil_div(tiles.width * group, launch.rows)
-    is_prefill = tiles.width > WIDEST_SPLIT_TILE and not tiles.bidirectional
+    is_prefill = uniform or (tiles.width > WIDEST_SPLIT_TILE and not tiles.bidirectional)
     spare_items = 0 if is_prefill else launch.programs // item_programs
     plan = plan_splits(tiles, heads.window, spare_items)
     tile_rows = tiles.width * heads.query_heads

@@ -11,6 +11,7 @@ from model_executor.kernels.triton import (
     paged_attention,
     rope,
     sampling,
+    steering,
     table,
 )
 
@@ -30,3 +31,4 @@ class TritonKernels(Kernels):
     rope_and_store_latent = staticmethod(rope.rope_and_store_latent)
     sample = staticmethod(sampling.sample)
     silu_and_mul = staticmethod(activation.silu_and_mul)
+    steer = staticmethod(steering.steer)

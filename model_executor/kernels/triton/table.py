@@ -13,6 +13,7 @@ from scheduler import step_plan
 
 LENGTH = tl.constexpr(layout.LENGTH)
 MAX_LENGTH = tl.constexpr(layout.MAX_LENGTH)
+DEFERRED = tl.constexpr(layout.DEFERRED)
 LAST_TOKEN = tl.constexpr(layout.LAST_TOKEN)
 PAGES = tl.constexpr(layout.PAGES)
 FROM_TABLE = tl.constexpr(layout.FROM_TABLE)
@@ -25,7 +26,7 @@ BLOCK = 256
 @triton.jit(do_not_specialize=["count", "table_stride"])
 def _prepare_tokens(
     table_ptr, rows_ptr, given_ids_ptr, given_positions_ptr, ids_ptr, positions_ptr, slots_ptr,
-    count, table_stride, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    history_ptr, count, table_stride, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < count
@@ -43,29 +44,45 @@ def _prepare_tokens(
     slots = tl.load(rows + PAGES + positions // PAGE) * PAGE + positions % PAGE
     tl.store(ids_ptr + tokens, tl.maximum(ids, 0), inside)
     tl.store(positions_ptr + tokens, positions, inside)
-    tl.store(slots_ptr + tokens, tl.where(is_padding, PADDING_PAGE * PAGE, slots), inside)
+    slots = tl.where(is_padding, PADDING_PAGE * PAGE, slots)
+    tl.store(slots_ptr + tokens, slots, inside)
+    if history_ptr is not None:
+        tl.store(history_ptr + slots, tl.maximum(ids, 0), inside)
 
 
 def prepare_tokens(
-    table: Tensor, rows: Tensor, ids: Tensor | None, positions: Tensor, page_size: int, out: Tokens
+    table: Tensor,
+    rows: Tensor,
+    ids: Tensor | None,
+    positions: Tensor,
+    page_size: int,
+    out: Tokens,
+    history: Tensor | None = None,
 ) -> None:
     _prepare_tokens[(ceil_div(len(rows), BLOCK),)](
-        table, rows, ids, positions, *out, len(rows), table.stride(0), page_size, BLOCK
+        table, rows, ids, positions, *out, history, len(rows), table.stride(0), page_size, BLOCK
     )
 
 
 @triton.jit(
-    do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["rows_ptr", "sampled_ptr"]
+    do_not_specialize=["table_stride", "deferred"],
+    do_not_specialize_on_alignment=["rows_ptr", "sampled_ptr"],
 )
 def _advance(
-    table_ptr, rows_ptr, sampled_ptr, table_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    table_ptr,
+    rows_ptr,
+    sampled_ptr,
+    table_stride,
+    deferred,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     await_inputs()
     first = tl.program_id(0) * WIDTH
     row = tl.load(rows_ptr + first)
-    if row == PADDING_ROW:
-        return
     entry = table_ptr + row * table_stride
+    if (row == PADDING_ROW) | (tl.load(entry + DEFERRED) != deferred):
+        return
     offsets = tl.arange(0, BLOCK)
     tokens = tl.load(sampled_ptr + first + offsets, offsets < WIDTH, 0)
     proposals = tl.load(entry + LAST_TOKEN + 1 + offsets, offsets < WIDTH - 1, NO_TOKEN)
@@ -79,12 +96,15 @@ def _advance(
     tl.store(sampled_ptr + first + offsets, NO_TOKEN, (offsets >= count) & (offsets < WIDTH))
 
 
-def advance(table: Tensor, rows: Tensor, sampled: Tensor, width: int) -> None:
+def advance(
+    table: Tensor, rows: Tensor, sampled: Tensor, width: int, deferred: bool = False
+) -> None:
     _advance[(len(rows) // width,)](
         table,
         rows,
         sampled,
         table.stride(0),
+        int(deferred),
         width,
         block_for(width),
         num_warps=1,

@@ -1,0 +1,63 @@
+"""Kernels whose result for a token does not depend on the rest of the batch, in plain torch.
+
+BLAS orders a sum by the shape of the whole product, so here each token has a product to itself.
+"""
+
+import torch
+from torch import Tensor
+
+from model_executor.batch import Attend
+from model_executor.kernels.reference import activation, experts, linear, paged_attention
+from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
+from model_executor.kernels.reference.suite import Kernels
+from model_executor.models.spec import Routing
+
+
+def _alone(x: Tensor) -> list[Tensor]:
+    """Copies, since even a row's alignment can change the order of a sum."""
+    return [row.clone() for row in x.split(1)]
+
+
+class InvariantKernels(Kernels):
+    @staticmethod
+    def linear(
+        x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        result = torch.cat([linear.linear(row, weight, None, bias) for row in _alone(x)])
+        return result if out is None else out.copy_(result)
+
+    @staticmethod
+    def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
+        return torch.cat([linear.gated_linear(row, gate_up) for row in _alone(x)])
+
+    @staticmethod
+    def silu_and_mul(gate_up: Tensor) -> Tensor:
+        return torch.cat([activation.silu_and_mul(row) for row in _alone(gate_up)])
+
+    @staticmethod
+    def per_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
+        for row, target in zip(_alone(x), out.split(1), strict=True):
+            linear.per_head(row, weights, result := target.new_empty(target.shape))
+            target.copy_(result)
+
+    @staticmethod
+    def mix_experts(
+        x: Tensor,
+        router_logits: Tensor,
+        is_real: Tensor,
+        routing: Routing,
+        weights: experts.ExpertWeights,
+        shared: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        for index, (row, logits) in enumerate(zip(_alone(x), _alone(router_logits), strict=True)):
+            own = slice(index, index + 1)
+            extra = None if shared is None else shared[own]
+            experts.mix_experts(row, logits, is_real[own], routing, weights, extra, out[own])
+
+    @staticmethod
+    def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
+        if not tiles.bidirectional:  # A canvas is always one whole tile.
+            starts = torch.arange(int(tiles.starts[0]), int(tiles.starts[-1]) + 1)
+            tiles = tiles._replace(starts=starts, width=1)
+        return paged_attention.plan_paged_attention(tiles, heads)

@@ -1,0 +1,74 @@
+"""Kernels whose result for a token does not depend on the rest of the batch.
+
+Each has one tiling for all sizes and never cuts a sum into parts, which costs speed.
+"""
+
+from functools import partial
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distributed.topology import ceil_div
+from model_executor.kernels.triton import activation, experts, paged_attention
+from model_executor.kernels.triton.suite import TritonKernels
+
+BLOCK_ROWS, BLOCK_OUT = 64, 64
+PAIRS_PER_EXPERT = 32  # The experts' tiling is always the one for this load.
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _product(
+    x_ptr, weight_ptr, bias_ptr, out_ptr, row_count,
+    X_ROW: tl.constexpr, X_HEAD: tl.constexpr, WEIGHT_HEAD: tl.constexpr, WEIGHT_IN: tl.constexpr,
+    WEIGHT_OUT: tl.constexpr, OUT_ROW: tl.constexpr, OUT_HEAD: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    outputs = (tl.program_id(1).to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT))[None, :]
+    head, inputs = tl.program_id(2), tl.arange(0, BLOCK_IN)
+    x_ptrs = x_ptr + rows * X_ROW + head * X_HEAD + inputs[None, :]
+    weight_ptrs = (
+        weight_ptr + head * WEIGHT_HEAD + inputs[:, None] * WEIGHT_IN + outputs * WEIGHT_OUT
+    )
+    result = tl.zeros([BLOCK_ROWS, BLOCK_OUT], tl.float32)
+    for start in range(0, INPUTS, BLOCK_IN):
+        inside = start + inputs < INPUTS
+        x = tl.load(x_ptrs + start, (rows < row_count) & inside[None, :], 0.0)
+        weight = tl.load(
+            weight_ptrs + start * WEIGHT_IN, inside[:, None] & (outputs < OUTPUTS), 0.0
+        )
+        result = tl.dot(x, weight, result, input_precision="ieee")
+    if bias_ptr is not None:
+        result += tl.load(bias_ptr + outputs, outputs < OUTPUTS).to(tl.float32)
+    targets = out_ptr + rows * OUT_ROW + head * OUT_HEAD + outputs
+    tl.store(targets, result, (rows < row_count) & (outputs < OUTPUTS))
+
+
+def per_head(x: Tensor, weights: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+    heads, inputs, outputs = weights.shape
+    _product[(ceil_div(len(x), BLOCK_ROWS), ceil_div(outputs, BLOCK_OUT), heads)](
+        x, weights, bias, out, len(x), *x.stride()[:2], *weights.stride(), *out.stride()[:2],
+        inputs, outputs, BLOCK_ROWS, BLOCK_OUT, 256 // x.element_size(),
+    )  # fmt: skip
+
+
+def linear(
+    x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    out = x.new_empty(len(x), len(weight)) if out is None else out
+    per_head(x[:, None], weight.T[None], out[:, None], bias)
+    return out
+
+
+def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
+    return activation.silu_and_mul(linear(x, gate_up))
+
+
+class InvariantTritonKernels(TritonKernels):
+    gated_linear = staticmethod(gated_linear)
+    linear = staticmethod(linear)
+    mix_experts = staticmethod(partial(experts.mix_experts, tile_for=PAIRS_PER_EXPERT))
+    per_head = staticmethod(per_head)
+    plan_paged_attention = staticmethod(partial(paged_attention.plan_paged_attention, uniform=True))

@@ -1,0 +1,55 @@
+"""A request's body. Decoding holds the GIL, so one that would stall streams is refused first."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+import numpy as np
+from aiohttp import web
+
+from runtime.errors import RequestError
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_DEPTH = 128
+MAX_VALUES = 2**22
+MAX_KEYS_AND_CONTAINERS = 2**19
+INLINE_BYTES = 2**16
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
+
+
+async def read_body(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
+    raw = await request.read()
+    if len(raw) > INLINE_BYTES:
+        await asyncio.to_thread(_check_shape, raw)
+    elif raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+        _check_shape(raw)
+    return raw
+
+
+async def read_json(request: web.Request) -> dict[str, Any]:
+    return parse_json(await read_body(request))
+
+
+def parse_json(raw: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(raw, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"the body is not a valid JSON object: {error}") from error
+
+
+def _check_shape(raw: bytes) -> None:
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_MARKS), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # Those outside strings.
+    opens, closes = ((marks == ord(a)) | (marks == ord(b)) for a, b in ("[{", "]}"))
+    if np.count_nonzero(marks == ord(",")) > MAX_VALUES:
+        raise RequestError(f"the body has more than {MAX_VALUES} values")
+    if np.count_nonzero(opens | (marks == ord(":"))) > MAX_KEYS_AND_CONTAINERS:
+        raise RequestError(
+            f"the body has more than {MAX_KEYS_AND_CONTAINERS} keys, lists and objects"
+        )
+    brackets = opens[opens | closes][: 2 * MAX_KEYS_AND_CONTAINERS]
+    if np.where(brackets, 1, -1).cumsum().max(initial=0) > MAX_DEPTH:
+        raise RequestError(f"the body is nested more than {MAX_DEPTH} deep")

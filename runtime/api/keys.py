@@ -1,0 +1,43 @@
+"""Who may call which route."""
+
+import hmac
+from collections.abc import Container
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler, Middleware
+
+from runtime.errors import RequestError
+
+
+def require_keys(
+    api_key: str | None,
+    admin_key: str | None,
+    open_paths: Container[str],
+    admin_paths: Container[str],
+) -> Middleware:
+    """Without an admin key, the ordinary one opens every route."""
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # The route's own path, so that no other spelling of it can pass for another.
+        resource = request.match_info.route.resource
+        path = resource.canonical if resource else ""
+        if path in admin_paths and admin_key:
+            if not _bears(request, admin_key):
+                status = 403 if _bears(request, api_key) else 401
+                raise RequestError(
+                    "this route needs the admin key, as a bearer token", status=status
+                )
+        elif api_key and path not in open_paths and not _bears(request, api_key, admin_key):
+            raise RequestError("this route needs the API key, as a bearer token", status=401)
+        return await handler(request)
+
+    return check
+
+
+def _bears(request: web.Request, *keys: str | None) -> bool:
+    scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    given = token.strip().encode(errors="surrogateescape")
+    return scheme.lower() == "bearer" and any(
+        hmac.compare_digest(given, key.encode()) for key in keys if key
+    )

@@ -1,0 +1,133 @@
+"""The routes that describe the server or change it."""
+
+import tempfile
+import time
+from datetime import date
+from typing import Annotated, Any, Literal
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from runtime.api.body import parse_json, read_body, read_json
+from runtime.api.fields import parse_fields
+from runtime.api.responses import json_response
+from runtime.errors import RequestError
+from runtime.front_end import FrontEnd
+from runtime.messages import Profile
+from runtime.server_info import describe_groups
+
+# A profile is held in memory until it ends, and the ranks pause to write it.
+MAX_PROFILED_STEPS = 1000
+
+
+class _AbortBody(msgspec.Struct):
+    rid: str | None = None
+    abort_all: bool | None = None
+
+
+class _ProfileBody(msgspec.Struct):
+    output_dir: str | None = None
+    num_steps: Annotated[int, msgspec.Meta(ge=1, le=MAX_PROFILED_STEPS)] | None = None
+    activities: list[Literal["CPU", "GPU"]] | None = None  # Both are always recorded.
+    start_step: Literal[0] | None = None
+
+
+class Operations:
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end = front_end
+        self._created = int(time.time())
+
+    def descriptions(self) -> list[web.RouteDef]:
+        return [
+            web.get("/v1/models", self._models),
+            web.get("/v1/loads", self._loads),
+            web.get("/metrics", self._metrics),
+            *(web.get(f"/{get}server_info", self._server_info) for get in ("", "get_")),
+            *(web.get(f"/{get}model_info", self._model_info) for get in ("", "get_")),
+        ]
+
+    def changes(self) -> list[web.RouteDef]:
+        either = {
+            "/flush_cache": self._flush_cache,
+            "/start_profile": self._start_profile,
+            "/stop_profile": self._stop_profile,
+        }
+        return [
+            web.post("/abort_request", self._abort_request),
+            *(web.post(path, handler) for path, handler in either.items()),
+            *(web.get(path, handler, allow_head=False) for path, handler in either.items()),
+        ]
+
+    async def _models(self, _: web.Request) -> web.Response:
+        self._front_end.require_ready()
+        model = {
+            "id": self._front_end.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "lockstep",
+            "max_model_len": self._front_end.config.limits.context_length,
+        }
+        # System One's client reads `models`, and OpenAI's reads `data`.
+        started = date.fromtimestamp(self._created).isoformat()
+        listed = {"name": model["id"], "description": "Served by Lockstep", "release_date": started}
+        return json_response({"object": "list", "data": [model], "models": [listed]})
+
+    async def _loads(self, _: web.Request) -> web.Response:
+        return json_response({"loads": await self._recent_states()})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        body = self._front_end.require_ready().metrics.render(await self._recent_states())
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _server_info(self, _: web.Request) -> web.Response:
+        return json_response(await self._front_end.server_info())
+
+    async def _model_info(self, _: web.Request) -> web.Response:
+        self._front_end.require_ready()
+        flags = self._front_end.flags
+        return json_response(
+            {
+                "model_path": flags.model_path,
+                "tokenizer_path": flags.tokenizer_path or flags.model_path,
+                "served_model_name": self._front_end.model_name,
+                "is_generation": True,
+                "weight_version": "default",
+                "sampling_defaults": self._front_end.config.target.spec.sampling_defaults,
+            }
+        )
+
+    async def _flush_cache(self, request: web.Request) -> web.Response:
+        try:
+            timeout = float(request.query.get("timeout", 0))
+        except ValueError:
+            timeout = -1
+        if not 0 <= timeout <= 86_400:
+            raise RequestError("expected a number of seconds, from 0 to 86400", "timeout")
+        await self._front_end.require_ready().flush_cache(timeout)
+        return web.Response(text="Cache flushed.\n")
+
+    async def _abort_request(self, request: web.Request) -> web.Response:
+        body = parse_fields(await read_json(request), _AbortBody)
+        self._front_end.require_ready().abort(body.rid, bool(body.abort_all))
+        return web.Response()
+
+    async def _start_profile(self, request: web.Request) -> web.Response:
+        body = parse_fields(parse_json(await read_body(request) or b"{}"), _ProfileBody)
+        folder = body.output_dir or tempfile.gettempdir()
+        return await self._profile(Profile(folder, body.num_steps or MAX_PROFILED_STEPS))
+
+    async def _stop_profile(self, _: web.Request) -> web.Response:
+        return await self._profile(Profile(None))
+
+    async def _profile(self, message: Profile) -> web.Response:
+        link = self._front_end.require_ready().link
+        outcomes = await link.profile(message)
+        if failed := next((one for one in outcomes if one.error), None):
+            await link.profile(Profile(None))
+            raise RequestError(f"rank {failed.rank}: {failed.error}")
+        return json_response({"traces": [one.path for one in outcomes]})
+
+    async def _recent_states(self) -> list[dict[str, Any]]:
+        statuses = await self._front_end.require_ready().link.recent_statuses()
+        return describe_groups(statuses, self._front_end.ready.capture_plans)

@@ -1,0 +1,45 @@
+"""`/tokenize` and `/detokenize`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from runtime.api.fields import as_prompts, check_sequence_count, parse_fields, require_tokenizer
+from runtime.front_end import FrontEnd
+from runtime.limits import check_ids
+
+
+class _TokenizeBody(msgspec.Struct):
+    prompt: str | list[str]
+    add_special_tokens: bool | None = None
+
+
+class _DetokenizeBody(msgspec.Struct):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool | None = None
+
+
+async def answer_tokenize(front_end: FrontEnd, fields: Mapping[str, Any]) -> dict[str, Any]:
+    body, tokenizer = parse_fields(fields, _TokenizeBody), require_tokenizer(front_end, "prompt")
+    texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    check_sequence_count(len(texts), "prompt")
+    # Clients count tokens to cut a text down, so this one need not fit the context.
+    tokens = await tokenizer.encode(texts, "prompt", body.add_special_tokens is not False, False)
+    own = 0 if isinstance(body.prompt, str) else slice(None)
+    return {
+        "tokens": tokens[own],
+        "count": [*map(len, tokens)][own],
+        "max_model_len": front_end.config.limits.context_length,
+    }
+
+
+async def answer_detokenize(front_end: FrontEnd, fields: Mapping[str, Any]) -> dict[str, Any]:
+    body, tokenizer = parse_fields(fields, _DetokenizeBody), require_tokenizer(front_end, "tokens")
+    sequences: Any
+    sequences, is_batch = as_prompts(body.tokens, "tokens")
+    check_sequence_count(len(sequences), "tokens")
+    for ids in sequences:
+        check_ids(ids, front_end.config.target.spec.vocab_size, "tokens")
+    texts = await tokenizer.decode(sequences, body.skip_special_tokens is not False)
+    return {"text": texts if is_batch else texts[0]}

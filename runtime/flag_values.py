@@ -1,0 +1,56 @@
+"""The kinds of value that flags take."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from distributed.network import split_address
+
+
+def number(
+    kind: Callable[[str], Any], wanted: str, is_valid: Callable[[Any], bool]
+) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if is_valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+positive_int = number(int, "a positive integer", lambda value: 0 < value < 2**31)
+chunk = number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
+fraction = number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+port = number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
+index = number(int, "an index from 0", lambda value: value >= 0)
+seconds = number(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)
+
+
+def _is_address(text: str) -> bool:
+    host, port = split_address(text)
+    return host not in ("", "0.0.0.0", "::") and 0 < port < 2**16
+
+
+address = number(str, "HOST:PORT, as the other nodes reach it", _is_address)
+
+
+def gpu_ids(text: str) -> list[int]:
+    return [index(part) for part in text.split(",")]
+
+
+def dtype(name: str) -> str:
+    return {"half": "float16", "float": "float32"}.get(name, name)
+
+
+json_object = number(json.loads, "a JSON object", lambda value: isinstance(value, dict))
+
+
+def key(text: str) -> str:
+    """An empty one is more likely an unset variable than a wish for no key."""
+    if not (text.isascii() and text.isprintable() and text and text == text.strip()):
+        raise argparse.ArgumentTypeError("expected printable ASCII, with no space at either end")
+    return text

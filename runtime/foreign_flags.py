@@ -1,0 +1,60 @@
+"""SGLang's flags that Lockstep lacks. Each is refused by name, unless it asks for nothing new."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# These ask for what Lockstep does anyway, or set something that it has no use for.
+NO_EFFECT = """
+    decode-log-interval disable-custom-all-reduce
+    disable-flashinfer-autotune disable-outlines-disk-cache disable-shared-experts-fusion
+    enable-cache-report enable-dp-lm-head enable-metrics enable-metrics-for-all-schedulers
+    enable-mixed-chunk enable-p2p-check log-level-http nccl-port skip-server-warmup sleep-on-idle
+""".split()  # noqa: SIM905
+
+# With the values that ask for nothing.
+UNSUPPORTED: Mapping[str, Sequence[str]] = {
+    **dict.fromkeys(
+        """allow-auto-truncate completion-template disable-overlap-schedule
+        download-dir enable-custom-logit-processor enable-eplb enable-hierarchical-cache
+        enable-lora enable-memory-saver enable-multimodal enable-priority-scheduling
+        enable-return-hidden-states enable-torch-compile enable-two-batch-overlap is-embedding
+        log-requests lora-paths max-lora-rank preferred-sampling-params quantization revision
+        speculative-draft-model-quantization""".split(),  # noqa: SIM905
+        (),
+    ),
+    "cpu-offload-gb": ("0",),
+    "disaggregation-mode": ("null",),
+    "gpu-id-step": ("1",),
+    "grammar-backend": ("llguidance",),
+    "kv-cache-dtype": ("auto",),
+    "load-balance-method": ("auto",),
+    "max-prefill-tokens": ("16384",),
+    "model-impl": ("auto",),
+    "moe-a2a-backend": ("none",),
+    "moe-runner-backend": ("auto",),
+    "pipeline-parallel-size": ("1",),
+    "pp-size": ("1",),
+    "radix-eviction-policy": ("lru",),
+    "schedule-conservativeness": ("1", "1.0"),
+    "schedule-policy": ("fcfs",),
+    "stream-interval": ("1",),
+    "tokenizer-mode": ("auto",),
+    "tokenizer-worker-num": ("1",),
+    "weight-version": ("default",),
+}
+FOREIGN_KEYWORDS = frozenset(name.replace("-", "_") for name in (*NO_EFFECT, *UNSUPPORTED))
+
+
+class _Foreign(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        inactive = UNSUPPORTED.get(self.option_strings[0].removeprefix("--"))
+        if inactive is not None and not (values and set(values) <= set(inactive)):
+            only = f", except as {inactive[0]!r}" if inactive else ""
+            parser.error(f"{flag} is not supported{only}")
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    for name in (*NO_EFFECT, *UNSUPPORTED):
+        hidden = argparse.SUPPRESS
+        parser.add_argument(f"--{name}", action=_Foreign, nargs="*", default=hidden, help=hidden)
