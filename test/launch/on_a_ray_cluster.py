@@ -109,3 +109,13 @@ def test_a_wrong_token_is_refused_in_one_line():
     refused = ray_job("status", "any", check=False, RAY_AUTH_TOKEN="0" * 64)
     assert refused.returncode == 1
     assert re.fullmatch(r"error: .*[Aa]uthentication.*\n", refused.stderr)
+
+
+def test_a_sweep_runs_as_a_job_with_its_ranks_on_ray(tiny, tmp_path):
+    load = ["--concurrency", 2, "--prompt-tokens", 8, "--output-tokens", 4, "--processes", 1]
+    files = ["--output", tmp_path / "sweep.json", "--plot", tmp_path / "sweep.png"]
+    server = ["--model-path", tiny("llama").path, "--skip-tokenizer-init", "--use-ray", "--tp", 2]
+    result = ray_job("submit", "--module", "benchmark.sweep", "--", *load, *files, "--", *server)
+    assert "all_reduce" in result.stdout
+    assert "Rank 1 is on node 0" in (tmp_path / "sweep.1.log").read_text()
+    assert listed("placement-groups", "CREATED") == []

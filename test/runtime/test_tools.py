@@ -10,7 +10,7 @@ from server_process import Server
 
 MAX_TOKENS = 400
 SCRIPTS = [
-    '<think>\n日本?\n</think>\n\nOn it. '
+    "<think>\n日本?\n</think>\n\nOn it. "
     '<tool_call>\n{"name": "look", "arguments": {"at": "日本"}}\n'
     '</tool_call>\n<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call><eos>',
 ]
