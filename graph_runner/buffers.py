@@ -19,7 +19,7 @@ def staged(values: NDArray[np.int32], device: torch.device) -> Tensor:
 
 
 class StaticBuffers:
-    """The reduction workspace, and `columns` int32 inputs that each have an entry for its rows."""
+    """The reduction workspace, and `columns` int32 inputs, each one longer than it has rows."""
 
     def __init__(
         self,
@@ -31,12 +31,12 @@ class StaticBuffers:
     ) -> None:
         self.workspace = torch.zeros(plan.workspace_rows, hidden_size, dtype=dtype, device=device)
         # Each column starts on a 16-byte boundary, or Triton would compile a variant.
-        length = round_up(plan.workspace_rows, 4)
+        length = round_up(plan.workspace_rows + 1, 4)
         self.inputs = torch.zeros(columns, length, dtype=torch.int32, device=device)
 
     def refresh(self, *columns: NDArray[np.int32]) -> None:
         """Rewrite all the inputs with one copy, so that nothing stale is left for padding."""
         inputs = np.zeros(self.inputs.shape, np.int32)
-        for target, values in zip(inputs, columns, strict=True):
+        for target, values in zip(inputs, columns, strict=False):
             target[: len(values)] = values
         self.inputs.copy_(staged(inputs, self.inputs.device), non_blocking=True)

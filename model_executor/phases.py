@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -17,7 +17,8 @@ class Phase:
 
 
 @contextmanager
-def phase(name: str) -> Iterator[Phase]:
+def phase(name: str, probe: Callable[[], str] | None = None) -> Iterator[Phase]:
+    """`probe` tells the progress of work that cannot report its own."""
     current, ended, start = Phase(), threading.Event(), time.monotonic()
 
     def detail() -> str:
@@ -25,7 +26,8 @@ def phase(name: str) -> Iterator[Phase]:
 
     def show_progress() -> None:
         while not ended.wait(PROGRESS_SECONDS):
-            logger.info("%s: %.0f s so far%s", name, time.monotonic() - start, detail())
+            status = f" ({probe()})" if probe else detail()
+            logger.info("%s: %.0f s so far%s", name, time.monotonic() - start, status)
 
     threading.Thread(target=show_progress, daemon=True).start()
     try:

@@ -1,8 +1,7 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -20,7 +19,7 @@ from model_executor.phases import Phase, gib, phase
 from model_executor.weights import Weights
 from scheduler.step_plan import StepPlan
 
-logger = logging.getLogger(__name__)
+SMALLER_STEPS = "lower --chunked-prefill-size, --max-running-requests or --page-size"
 
 
 def start_executor(site: Site, checkpoints: Sequence[str | None]) -> tuple[Executor, int]:
@@ -33,13 +32,18 @@ def start_executor(site: Site, checkpoints: Sequence[str | None]) -> tuple[Execu
         _load(site, model, folder) for model, folder in zip(config.models, checkpoints, strict=True)
     ]
 
-    with _allocating(
-        "Warming up", "lower --chunked-prefill-size, --max-running-requests or --page-size"
-    ) as current:
+    with _allocating("Allocating buffers", SMALLER_STEPS) as current:
         backend = CudaGraphBackend() if config.graphs.backend == "cuda" else StaticBackend()
         executor = Executor(config, decoders, site.groups, backend)
+        executor.allocate_cache(0)  # Until the pool is sized, steps run over the padding page.
+    steps = [dummy_step(config.limits, tokens=1, decodes=0)]
+    if config.device == "cuda":
+        prefix = 2 * max(model.attention.round_keys for model in executor.models)
+        steps = list(warm_up_steps(config.limits, prefix))
+        _compile(site, executor, decoders, steps)
+    with _allocating("Warming up", SMALLER_STEPS) as current:
         current.status = f"prefill attention: {executor.models[0].attention.prefill_backend}"
-        _warm_up(executor, config.topology.placement(site.rank).group)
+        _warm_up(site, executor, steps)
 
     with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:
         static_bytes = sum(
@@ -98,15 +102,24 @@ def _load(site: Site, model: ModelConfig, folder: str | None) -> Decoder:
     return decoder
 
 
-def _warm_up(executor: Executor, group: int) -> None:
-    """Run eagerly over a pool of only the padding page."""
-    config = executor.config
-    steps = [dummy_step(config.limits, tokens=1, decodes=0)]
-    if config.device == "cuda":
-        logger.info("Compiling any kernels that are not cached yet")
-        prefix = 2 * max(model.attention.round_keys for model in executor.models)
-        steps = list(warm_up_steps(config.limits, prefix))
-    executor.allocate_cache(0)
+def _compile(
+    site: Site, executor: Executor, decoders: Sequence[Decoder], steps: Sequence[StepPlan]
+) -> None:
+    from model_executor.kernels.triton.rehearsal import compiling_in_parallel
+
+    for model in executor.models:
+        model.attention.build()
+    with ExitStack() as stack:
+        current = stack.enter_context(_allocating("Compiling or loading kernels", SMALLER_STEPS))
+        stack.enter_context(compiling_in_parallel(current))
+        for decoder in decoders:
+            stack.enter_context(decoder.abridged())
+        for plan in steps:
+            executor.run(plan, [plan.need] * site.config.topology.dp_size, read=False)
+
+
+def _warm_up(site: Site, executor: Executor, steps: Sequence[StepPlan]) -> None:
+    config, group = site.config, site.config.topology.placement(site.rank).group
     for plan in steps:
         if result := executor.run(plan, [plan.need] * config.topology.dp_size, read=True):
             result.wait()

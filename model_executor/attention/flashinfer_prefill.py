@@ -1,5 +1,6 @@
 """Prefill attention through FlashInfer, which plans on the host."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,6 +8,7 @@ from itertools import accumulate
 import flashinfer
 import numpy as np
 import torch
+from flashinfer.jit.env import FLASHINFER_JIT_DIR
 from torch import Tensor
 
 from distributed.topology import ceil_div
@@ -14,8 +16,9 @@ from graph_runner.buffers import staged
 from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import HeadLayout
 from model_executor.kv_cache import LayerCache
+from model_executor.phases import phase
 from model_executor.upload import upload
-from scheduler.step_plan import PrefillChunk
+from scheduler.step_plan import PADDING_ROW, PrefillChunk
 
 
 class FlashInferPrefill:
@@ -31,6 +34,17 @@ class FlashInferPrefill:
             (flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND"), torch.cuda.Event())
             for _ in range(2)
         )
+
+    def build(self) -> None:
+        started = time.time()
+
+        def objects_built() -> str:
+            objects = FLASHINFER_JIT_DIR.glob("*/*.o")
+            count = sum(path.stat().st_mtime > started for path in objects)
+            return f"{count} files compiled; it takes minutes, once a machine"
+
+        with phase("Building or loading FlashInfer's kernel", objects_built):
+            self.plan([PrefillChunk(PADDING_ROW, 0, [0], samples=False)], 0)
 
     def plan(self, chunks: Sequence[PrefillChunk], first_token: int) -> Attend:
         heads, page_size, device = self._heads, self._page_size, self._page_table.device

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distributed.errors import StartupError
 from model_executor.attention.latent_rounds import ROUND_VALUES, plan_rounds
+from model_executor.attention.short_steps import WIDE_TOKENS, TileStarts
 from model_executor.batch import Attend, LatentRound, StepAttention, Tokens
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.paged_attention import (
@@ -32,6 +33,7 @@ class AttentionPlanner:
     def __init__(self, config: ExecutorConfig, context: LayerContext, table: RequestTable) -> None:
         self._kernels = context.kernels
         self._table = table
+        self._rows_per_request = config.limits.rows_per_request
         self._deterministic = config.deterministic
         self._page_size = config.limits.page_size
         self._device = table.rows.device
@@ -63,6 +65,11 @@ class AttentionPlanner:
         if self._flashinfer:
             return "flashinfer"
         return "triton" if self._device.type == "cuda" else "torch"
+
+    def build(self) -> None:
+        """Have FlashInfer load its kernels, which it compiles the first time on a machine."""
+        for prefill in self._flashinfer.values():
+            prefill.build()
 
     def plan(
         self,
@@ -100,6 +107,21 @@ class AttentionPlanner:
                 work[spec].append(paged(starts, PREFILL_TILE_TOKENS, layout))
         absorbed = decode_tokens + self._deterministic * sum(len(c.token_ids) for c in chunks)
         return StepAttention(absorbed, work, self.plan_latent_rounds(decode_tokens, chunks))
+
+    def plan_short(
+        self, rows: Tensor, positions: Tensor, starts: TileStarts[Tensor]
+    ) -> StepAttention:
+        """It reads nothing from the host, so it can be captured."""
+        widths = TileStarts(self._rows_per_request, WIDE_TOKENS)
+        tile_lists = [
+            QueryTiles(own, width, rows, positions, self._table.pages)
+            for own, width in zip(starts, widths, strict=True)
+        ]
+        work = {
+            spec: [self._kernels.plan_paged_attention(tiles, layout) for tiles in tile_lists]
+            for spec, layout in self._layouts.items()
+        }
+        return StepAttention(len(rows), work, ())
 
     def plan_latent_rounds(
         self, first_token: int, chunks: Sequence[PrefillChunk]

@@ -1,5 +1,8 @@
 """A decoder-only transformer, built from a `ModelSpec`."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -69,6 +72,17 @@ class Decoder:
         # Each residual add is fused with the norm that follows it, which may be the next layer's.
         self._norms_after = [layer.attention_norm for layer in self._layers[1:]]
         self._norms_after.append(_norm("model.norm", context))
+        self._running: Iterable[int] = range(len(spec.layers))
+
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """Within it, a forward runs one layer of each kind: every kernel, but no true result."""
+        layers, usual = self.context.model.layers, self._running
+        self._running = sorted(map(layers.index, set(layers)))
+        try:
+            yield
+        finally:
+            self._running = usual
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of each of the group's tokens."""
@@ -78,7 +92,8 @@ class Decoder:
         if self._embedding_norm is not None:
             residual = kernels.rms_norm(residual, self._embedding_norm, eps)
         x = kernels.rms_norm(residual, self._layers[0].attention_norm, eps)
-        for layer, cache, norm in zip(self._layers, batch.caches, self._norms_after, strict=True):
+        for index in self._running:
+            layer, cache, norm = self._layers[index], batch.caches[index], self._norms_after[index]
             x = layer.after_attention(layer.attention(x, cache, batch), batch)
             x = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps, scale)
             x = layer.after_mlp(layer.mlp(x, batch), batch)

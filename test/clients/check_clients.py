@@ -19,9 +19,9 @@ QUESTIONS = [
 OUTPUT_TOKENS = 32
 
 
-def log_likelihoods(folder, model, **arguments):
+def log_likelihoods(folder, back_end, **arguments):
     results = lm_eval.simple_evaluate(
-        model,
+        back_end,
         arguments,
         tasks=["local"],
         task_manager=TaskManager(include_path=str(folder), include_defaults=False),

@@ -45,10 +45,25 @@ def test_a_graph_records_its_own_planning_and_nothing_from_the_warm_up(tiny, mon
     monkeypatch.setattr(Kernels, "plan_paged_attention", staticmethod(stamped_plan))
     monkeypatch.setattr(startup, "StaticBackend", RecordingBackend)
     flags = {"device": "cpu", "graph_backend": "static", "max_total_tokens": 64}
-    start(tiny("llama").path, cuda_graph_bs=[2, 4], cuda_graph_bs_prefill=[8], **flags)
-    # Two decode buckets of two layers. The breakable graph holds no attention at all.
-    assert made_in.count("capture") == 2
-    assert [made for during, made in used if during == "capture"] == ["capture"] * 4
+    start(tiny("llama").path, cuda_graph_bs=[2, 4], cuda_graph_bs_prefill=[8, 257], **flags)
+    # Two decode buckets, and the short step's two lists of tiles, each in two layers. The graph
+    # with breaks holds no attention at all.
+    assert made_in.count("capture") == 4
+    assert [made for during, made in used if during == "capture"] == ["capture"] * 8
+
+
+@pytest.mark.parametrize(("device", "graphs"), DEVICES)
+@pytest.mark.parametrize("family", ["mistral", "deepseek_v3", "inkling"])
+def test_graphs_with_and_without_breaks_take_any_mix_of_chunks(tiny, family, device, graphs):
+    flags = {"device": device, "graph_backend": graphs, "dtype": "float32", "log_level": "warning"}
+    flags |= {"cuda_graph_bs": [4], "cuda_graph_bs_prefill": [64, 320], "max_total_tokens": 2048}
+    with Engine(tiny(family).path, skip_tokenizer_init=True, **flags) as engine:
+        # The first has more chunks than there are wide tiles.
+        for seed, lengths in enumerate([(2, 1, 3) * 6 + (20,), (130, 1, 170)]):
+            prompts = random_prompts(*lengths, seed=seed)
+            assert_matches(tiny(family).model, prompts, generate(engine, prompts, 3))
+        prefill = engine.server_info()["capture_plans"][-1]
+    assert prefill["replays"].keys() == {"64", "320"} and not prefill["eager_steps"]
 
 
 @pytest.mark.parametrize(("device", "graphs"), DEVICES)

@@ -17,6 +17,8 @@ def start(path, **keywords):
     """The executor and its page count."""
     config = config_for(path, **keywords)
     folders = [path, keywords.get("speculative_draft_model_path")][: len(config.models)]
+    if keywords.get("load_format") == "dummy":
+        folders = [None] * len(folders)
     return start_executor(open_site(config, 0, Rendezvous(Network(), "", 1)), folders)
 
 

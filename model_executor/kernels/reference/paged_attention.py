@@ -15,7 +15,7 @@ PREFILL_TILE_TOKENS = 64
 
 
 class QueryTiles(NamedTuple):
-    """Runs of consecutive tokens, each within one request."""
+    """Runs of consecutive tokens, each within one request. A run may be empty."""
 
     starts: Tensor  # [tiles + 1] token indices.
     width: int  # The most tokens in a tile.
@@ -43,7 +43,7 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
         page_size, value_dim, latent = cache.keys.shape[2], out.shape[-1], not heads.cache.value_dim
         whole = query.main if query.tail is None else torch.cat([query.main, query.tail], dim=-1)
-        for start, end in pairwise(starts):
+        for start, end in pairwise(sorted(set(starts))):
             length = positions[end - 1] + 1
             pages = tiles.page_table[rows[start], : ceil_div(length, page_size)]
             keys = _read(cache.keys, pages, length)

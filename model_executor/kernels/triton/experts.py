@@ -1,7 +1,5 @@
 """The experts' grouped matrix products and their weighted sum. Launch sizes ignore the routing."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,54 +7,71 @@ from torch import Tensor
 from distributed.topology import ceil_div
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.expert_tilings import (
+    FEW_TOKENS,
+    ExpertShape,
+    Tiling,
+    choose_tilings,
+    tilings_by_rule,
+)
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.routing import Routes, route
 from model_executor.models.spec import Routing
 
 SUM_BLOCK = 512
+UNIFORM_LOAD = 32
 
 
-class Tiling(NamedTuple):
-    pairs: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
+@triton.jit
+def _filed_tile(
+    counts_ptr, pairs_ptr, token_count,
+    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
+):  # fmt: skip
+    """This program's expert, or -1, and its pairs. Tiles are numbered through the experts."""
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    counts = tl.load(counts_ptr + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(counts, BLOCK_PAIRS)
+    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
+    expert = tl.sum(earlier.to(tl.int32))
+    tile = tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))
+    places = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+    present = places < tl.load(counts_ptr + expert, expert < EXPERTS, 0)
+    pairs = tl.load(pairs_ptr + expert * token_count + places, present, -1)
+    return tl.where(expert < EXPERTS, expert, -1), pairs
 
 
-def choose_tilings(pairs_per_expert: float, item_size: int) -> tuple[Tiling, Tiling]:
-    """For the gated product and the down product, as measured on an H100."""
-    if item_size == 4:
-        return (Tiling(16, 32, 32, 4, 2),) * 2
-    if pairs_per_expert <= 12:
-        return (Tiling(16, 64, 128, 4, 4),) * 2
-    if pairs_per_expert <= 26:
-        return (Tiling(32, 64, 128, 4, 3),) * 2
-    if pairs_per_expert <= 56:
-        return (Tiling(64, 64, 128, 4, 3),) * 2
-    return Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 64, 8, 3)
+@triton.jit
+def _unfiled_tile(
+    choices_ptr, token_count, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_PAIRS: tl.constexpr
+):
+    """The same for a few tokens. There is a program for each pair, and an expert's first works."""
+    tokens, choices = tl.arange(0, BLOCK_PAIRS)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    pairs = tokens * TOP_K + choices
+    chosen = tl.load(choices_ptr + pairs, (tokens < token_count) & (choices < TOP_K), -1)
+    expert = tl.load(choices_ptr + tl.program_id(1))
+    own = tl.max(tl.where(chosen == expert, pairs, -1), 1)
+    is_first = tl.min(tl.where(own < 0, tl.program_id(1), own)) == tl.program_id(1)
+    return tl.where(is_first, expert, -1), own
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def _expert_product(
     x_ptr, weights_ptr, out_ptr, counts_ptr, pairs_ptr, token_count,
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    GATED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr,
+    GATED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
 ):  # fmt: skip
     """One row of `out` for each pair. GATED reads its token's row, else the pair's own."""
     await_inputs()
-    experts = tl.arange(0, BLOCK_EXPERTS)
-    counts = tl.load(counts_ptr + experts, experts < EXPERTS, 0)
-    tiles = tl.cdiv(counts, BLOCK_PAIRS)
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
-    expert = tl.sum(earlier.to(tl.int32))
-    if expert >= EXPERTS:
+    if counts_ptr is None:
+        expert, pairs = _unfiled_tile(pairs_ptr, token_count, TOP_K, BLOCK_K, BLOCK_PAIRS)
+    else:
+        expert, pairs = _filed_tile(
+            counts_ptr, pairs_ptr, token_count, EXPERTS, BLOCK_EXPERTS, BLOCK_PAIRS
+        )
+    if expert < 0:
         return
-    tile = tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))
-    places = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    present = places < tl.load(counts_ptr + expert)
-    pairs = tl.load(pairs_ptr + expert * token_count + places, present, 0).to(tl.int64)
+    present, pairs = pairs >= 0, tl.maximum(pairs, 0).to(tl.int64)
 
     outputs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     inputs = tl.arange(0, BLOCK_IN)
@@ -113,9 +128,10 @@ def expert_product(
     most_tiles = min(
         in_use + (len(out) - in_use) // tiling.pairs, experts * ceil_div(tokens, tiling.pairs)
     )
-    _expert_product[(ceil_div(outputs, tiling.outputs), most_tiles)](
+    tiles = len(out) if routes.counts is None else most_tiles
+    _expert_product[(ceil_div(outputs, tiling.outputs), tiles)](
         x, weights, out, routes.counts, routes.pairs, tokens,
-        experts, outputs, inputs, gated, top_k, block_for(experts),
+        experts, outputs, inputs, gated, top_k, block_for(experts), block_for(top_k),
         tiling.pairs, tiling.outputs, tiling.inputs,
         num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=OVERLAP,
     )  # fmt: skip
@@ -130,14 +146,17 @@ def mix_experts(
     experts: ExpertWeights,
     shared: Tensor | None,
     out: Tensor,
-    tile_for: float | None = None,
+    uniform: bool = False,
 ) -> None:
-    """`tile_for` replaces the real number of pairs an expert, in choosing the tiles."""
+    """If `uniform`, any number of tokens gets the same tiles."""
     tokens, hidden = x.shape
-    routes = route(router_logits, is_real, routing, experts)
-    first, second = choose_tilings(
-        tile_for or tokens * routing.top_k / router_logits.shape[1], x.element_size()
-    )
+    routes = route(router_logits, is_real, routing, experts, uniform or tokens > FEW_TOKENS)
+    if uniform:
+        first, second = tilings_by_rule(UNIFORM_LOAD, x.element_size())
+    else:
+        own, _, width = experts.down.shape
+        shape = ExpertShape(router_logits.shape[1], own, routing.top_k, hidden, width)
+        first, second = choose_tilings(shape, block_for(tokens), x.element_size())
     activated = expert_product(x, experts.gate_up, routes, first, gated=True)
     results = expert_product(activated, experts.down, routes, second, gated=False)
     _weighted_sum[(tokens, ceil_div(hidden, SUM_BLOCK))](

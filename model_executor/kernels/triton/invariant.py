@@ -14,7 +14,6 @@ from model_executor.kernels.triton import activation, experts, paged_attention
 from model_executor.kernels.triton.suite import TritonKernels
 
 BLOCK_ROWS, BLOCK_OUT = 64, 64
-PAIRS_PER_EXPERT = 32  # The experts' tiling is always the one for this load.
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -69,6 +68,6 @@ def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
 class InvariantTritonKernels(TritonKernels):
     gated_linear = staticmethod(gated_linear)
     linear = staticmethod(linear)
-    mix_experts = staticmethod(partial(experts.mix_experts, tile_for=PAIRS_PER_EXPERT))
+    mix_experts = staticmethod(partial(experts.mix_experts, uniform=True))
     per_head = staticmethod(per_head)
     plan_paged_attention = staticmethod(partial(paged_attention.plan_paged_attention, uniform=True))

@@ -19,8 +19,10 @@ class Routes(NamedTuple):
     """A pair is one token's one choice, numbered token * top_k + choice."""
 
     weights: Tensor  # [tokens, top_k], 0 for a pair that no expert here takes.
-    counts: Tensor  # [local experts]
-    pairs: Tensor  # [local experts, tokens]: each expert's pairs, in no fixed order.
+    counts: Tensor | None  # [local experts], if the pairs are filed.
+    # Filed, [local experts, tokens]: each expert's pairs, in no fixed order. Unfiled, [tokens,
+    # top_k]: each pair's expert, or -1. That needs no zeroed counts and no atomics.
+    pairs: Tensor
 
 
 @triton.jit
@@ -82,17 +84,22 @@ def _route(
     taken = (choices < wanted) & (local >= 0) & (local < LOCAL_EXPERTS)
     pairs = token * TOP_K + choices
     tl.store(weights_ptr + pairs, tl.where(taken, weights * scale, 0.0), choices < TOP_K)
-    place = tl.atomic_add(counts_ptr + local, 1, taken, sem="relaxed")
-    tl.store(pairs_ptr + local * tl.num_programs(0) + place, pairs, taken)
+    if counts_ptr is None:
+        tl.store(pairs_ptr + pairs, tl.where(taken, local, -1), choices < TOP_K)
+    else:
+        place = tl.atomic_add(counts_ptr + local, 1, taken, sem="relaxed")
+        tl.store(pairs_ptr + local * tl.num_programs(0) + place, pairs, taken)
 
 
-def route(logits: Tensor, is_real: Tensor, routing: Routing, experts: ExpertWeights) -> Routes:
+def route(
+    logits: Tensor, is_real: Tensor, routing: Routing, experts: ExpertWeights, filed: bool
+) -> Routes:
     tokens, count = logits.shape
     local = len(experts.down)
     routes = Routes(
         logits.new_empty(tokens, routing.top_k),
-        logits.new_zeros(local, dtype=torch.int32),
-        logits.new_empty(local, tokens, dtype=torch.int32),
+        logits.new_zeros(local, dtype=torch.int32) if filed else None,
+        logits.new_empty((local, tokens) if filed else (tokens, routing.top_k), dtype=torch.int32),
     )
     _route[(tokens,)](
         logits, experts.choice_bias, is_real, *routes, experts.first, routing.scale,

@@ -1,4 +1,8 @@
-"""Sampling with no sort: find each row's lowest allowed score, then take a noisy argmax.
+"""Sampling with no sort, as a noisy argmax.
+
+Top-k finds its cut before the draw. Top-p and min-p only check the winner: if it lies outside them,
+so does every lower score, and the draw is repeated with the same noise among the higher ones. That
+ends at the same token as cutting first would, and mostly in one pass.
 
 Rows branch on their own settings, so one graph serves greedy and filtered requests alike.
 """
@@ -22,8 +26,9 @@ BANNED_UNTIL = tl.constexpr(layout.BANNED_UNTIL)
 BANNED_COUNT = tl.constexpr(layout.BANNED_COUNT)
 BANNED_IDS = tl.constexpr(layout.BANNED_IDS)
 INF = tl.constexpr(float("inf"))
-# Bisection ends long before this. The bound is for logits that are not finite.
-MAX_BISECTIONS = tl.constexpr(64)
+# Searches end long before this. The bound is for logits that are not finite.
+MAX_ROUNDS = tl.constexpr(64)
+NEAR_ROUNDS = tl.constexpr(4)  # Steps of one score each, before bisection takes over.
 SEARCH_BLOCK = 8192
 DRAW_BLOCK = 2048
 
@@ -47,78 +52,57 @@ def _load_scores(logits, row, banned, ids, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _scan(
-    logits, row, banned, pivot, best, temperature,
-    BY_MASS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """The count or mass of the scores above `pivot`, and the nearest score on each side of it."""
-    weight = tl.zeros([BLOCK], tl.float32)
-    just_above = tl.full([BLOCK], INF, tl.float32)
-    just_below = tl.full([BLOCK], -INF, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        scores = _load_scores(logits, row, banned, start + tl.arange(0, BLOCK), VOCAB)
-        above = scores > pivot
-        if BY_MASS:
-            weight += tl.where(above, tl.exp((scores - best) * (1 / temperature)), 0.0)
-        else:
-            weight += above.to(tl.float32)
-        just_above = tl.minimum(just_above, tl.where(above, scores, INF))
-        just_below = tl.maximum(just_below, tl.where(above, -INF, scores))
-    return tl.sum(weight), tl.min(just_above), tl.max(just_below)
+def _narrow(low, high, scores_above, just_above, just_below, wanted):
+    """A step toward the `wanted`-th highest score, which lies from `low` to `high`."""
+    is_higher = scores_above >= wanted
+    return tl.where(is_higher, just_above, low), tl.where(is_higher, high, just_below)
 
 
 @triton.jit
-def _bisect(
-    logits, row, banned, low, best, temperature, wanted,
-    BY_MASS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """The highest score at or above which lies `wanted` count or mass."""
-    high = best
-    rounds = 0
-    while (low < high) & (rounds < MAX_BISECTIONS):
-        pivot = low + (high - low) * 0.5
-        pivot = tl.where(pivot < high, pivot, low)
-        weight, just_above, just_below = _scan(
-            logits, row, banned, pivot, best, temperature, BY_MASS, VOCAB, BLOCK
-        )
-        low = tl.where(weight >= wanted, just_above, low)
-        high = tl.where(weight >= wanted, high, just_below)
-        rounds += 1
-    return low
+def _midpoint(low, high):
+    pivot = low + (high - low) * 0.5
+    return tl.where(pivot < high, pivot, low)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _find_thresholds(
+def _find_top_k(
     logits_ptr, table_ptr, rows_ptr, positions_ptr, thresholds_ptr, table_stride,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
-    index = tl.program_id(0)
+    index, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     logits = logits_ptr + index.to(tl.int64) * VOCAB
     row = table_ptr + tl.load(rows_ptr + index) * table_stride
-    temperature, top_k = _load_float(row + TEMPERATURE), tl.load(row + TOP_K)
-    top_p, min_p = _load_float(row + TOP_P), _load_float(row + MIN_P)
-    low = tl.full([], -INF, tl.float32)
-    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+    top_k, low = tl.load(row + TOP_K), tl.full([], -INF, tl.float32)
+    if (_load_float(row + TEMPERATURE) > 0) & (top_k > 0):
         banned = _count_banned(row, tl.load(positions_ptr + index))
         lowest, highest = tl.full([BLOCK], INF, tl.float32), tl.full([BLOCK], -INF, tl.float32)
         for start in range(0, VOCAB, BLOCK):
-            scores = _load_scores(logits, row, banned, start + tl.arange(0, BLOCK), VOCAB)
+            scores = _load_scores(logits, row, banned, start + lanes, VOCAB)
             lowest = tl.minimum(lowest, tl.where(scores > -INF, scores, INF))
             highest = tl.maximum(highest, scores)
-        low, best = tl.min(lowest), tl.max(highest)
-        if top_k > 0:
-            count = top_k.to(tl.float32)
-            low = _bisect(logits, row, banned, low, best, temperature, count, False, VOCAB, BLOCK)
-        if top_p < 1:
-            mass = tl.zeros([BLOCK], tl.float32)
+        # The k-th highest of the lanes' maxima is the cut, or just below it, and is in registers.
+        low, high, rounds = tl.min(lowest), tl.max(highest), 0
+        while (low < high) & (rounds < MAX_ROUNDS):
+            above = highest > _midpoint(low, high)
+            just_above = tl.min(tl.where(above, highest, INF))
+            just_below = tl.maximum(tl.max(tl.where(above, -INF, highest)), low)
+            low, high = _narrow(
+                low, high, tl.sum(above.to(tl.int32)), just_above, just_below, top_k
+            )
+            rounds += 1
+        high, rounds = tl.max(highest), 0
+        while (low < high) & (rounds < MAX_ROUNDS):
+            pivot = tl.where(rounds < NEAR_ROUNDS, low, _midpoint(low, high))
+            counts = tl.zeros([BLOCK], tl.int32)
+            lowest, highest = tl.full([BLOCK], INF, tl.float32), tl.full([BLOCK], -INF, tl.float32)
             for start in range(0, VOCAB, BLOCK):
-                scores = _load_scores(logits, row, banned, start + tl.arange(0, BLOCK), VOCAB)
-                mass += tl.where(scores >= low, tl.exp((scores - best) * (1 / temperature)), 0.0)
-            wanted = tl.sum(mass) * top_p
-            low = _bisect(logits, row, banned, low, best, temperature, wanted, True, VOCAB, BLOCK)
-        if min_p > 0:
-            low = tl.maximum(low, tl.minimum(best + temperature * tl.log(min_p), best))
+                scores = _load_scores(logits, row, banned, start + lanes, VOCAB)
+                counts += (scores > pivot).to(tl.int32)
+                lowest = tl.minimum(lowest, tl.where(scores > pivot, scores, INF))
+                highest = tl.maximum(highest, tl.where(scores > pivot, -INF, scores))
+            low, high = _narrow(low, high, tl.sum(counts), tl.min(lowest), tl.max(highest), top_k)
+            rounds += 1
     tl.store(thresholds_ptr + index, low)
 
 
@@ -140,11 +124,18 @@ def _gumbel_noise(row, position, ids):
     return -tl.log(tl.where(uniform < 2.0**-7, series, -tl.log(1 - uniform)))
 
 
+@triton.jit
+def _checks_winner(row):
+    is_limited = (_load_float(row + TOP_P) < 1) | (_load_float(row + MIN_P) > 0)
+    return is_limited & (_load_float(row + TEMPERATURE) > 0)
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _draw_in_blocks(
-    logits_ptr, table_ptr, rows_ptr, positions_ptr, thresholds_ptr, best_ptr, winners_ptr,
+    logits_ptr, table_ptr, rows_ptr, positions_ptr, thresholds_ptr, summaries_ptr, winners_ptr,
     table_stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """A block's summary is its best noisy score, its highest score, and its mass beside that."""
     await_inputs()
     block, index = tl.program_id(0), tl.program_id(1)
     row = table_ptr + tl.load(rows_ptr + index) * table_stride
@@ -152,40 +143,84 @@ def _draw_in_blocks(
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logits = logits_ptr + index.to(tl.int64) * VOCAB
     scores = _load_scores(logits, row, _count_banned(row, position), ids, VOCAB)
-    temperature = _load_float(row + TEMPERATURE)
+    temperature, entry = _load_float(row + TEMPERATURE), index * tl.num_programs(0) + block
     if temperature > 0:
-        noisy = scores + temperature * _gumbel_noise(row, position, ids)
-        scores = tl.where(scores >= tl.load(thresholds_ptr + index), noisy, -INF)
+        scores = tl.where(scores >= tl.load(thresholds_ptr + index), scores, -INF)
+        if _checks_winner(row):
+            peak = tl.maximum(tl.max(scores), -1e30)
+            tl.store(summaries_ptr + entry * 3 + 1, peak)
+            tl.store(
+                summaries_ptr + entry * 3 + 2, tl.sum(tl.exp((scores - peak) * (1 / temperature)))
+            )
+        scores += temperature * _gumbel_noise(row, position, ids)
     best, offset = tl.max(scores, 0, return_indices=True)
-    tl.store(best_ptr + index * tl.num_programs(0) + block, best)
-    tl.store(winners_ptr + index * tl.num_programs(0) + block, block * BLOCK + offset)
+    tl.store(summaries_ptr + entry * 3, best)
+    tl.store(winners_ptr + entry, block * BLOCK + offset)
 
 
 @triton.jit
+def _draw_above(logits, row, banned, position, beaten, floor, VOCAB, BLOCK: tl.constexpr):
+    temperature = _load_float(row + TEMPERATURE)
+    best, winners = tl.full([BLOCK], -INF, tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        scores = _load_scores(logits, row, banned, ids, VOCAB)
+        noisy = scores + temperature * _gumbel_noise(row, position, ids)
+        wins = (scores > beaten) & (scores >= floor) & (noisy > best)
+        best, winners = tl.where(wins, noisy, best), tl.where(wins, ids, winners)
+    return tl.min(tl.where(best == tl.max(best), winners, VOCAB - 1))
+
+
+@triton.jit(do_not_specialize=["table_stride"])
 def _pick_winners(
-    best_ptr, winners_ptr, out_ptr, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits_ptr, table_ptr, rows_ptr, positions_ptr, summaries_ptr, winners_ptr, out_ptr,
+    table_stride, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK_BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     await_inputs()
-    index = tl.program_id(0)
-    blocks = tl.arange(0, BLOCK)
-    block = tl.argmax(tl.load(best_ptr + index * BLOCKS + blocks, blocks < BLOCKS, -INF), 0)
+    index, blocks = tl.program_id(0), tl.arange(0, BLOCK_BLOCKS)
+    summaries = summaries_ptr + (index * BLOCKS + blocks) * 3
+    row = table_ptr + tl.load(rows_ptr + index) * table_stride
+    block = tl.argmax(tl.load(summaries, blocks < BLOCKS, -INF), 0)
     # Clamped, so that NaN logits cannot produce an id outside the embedding table.
     winner = tl.load(winners_ptr + index * BLOCKS + tl.minimum(block, BLOCKS - 1))
-    tl.store(out_ptr + index, tl.minimum(winner, VOCAB - 1))
+    winner = tl.minimum(winner, VOCAB - 1)
+    if _checks_winner(row):
+        logits, position = logits_ptr + index.to(tl.int64) * VOCAB, tl.load(positions_ptr + index)
+        banned, sharpness = _count_banned(row, position), 1 / _load_float(row + TEMPERATURE)
+        peaks = tl.load(summaries + 1, blocks < BLOCKS, -INF)
+        peak, top_p = tl.max(peaks), _load_float(row + TOP_P)
+        masses = tl.load(summaries + 2, blocks < BLOCKS, 0.0) * tl.exp((peaks - peak) * sharpness)
+        nucleus = tl.sum(masses) * top_p
+        floor = peak + tl.minimum(tl.log(_load_float(row + MIN_P)) / sharpness, 0.0)
+        score, rounds = tl.load(logits + winner), 0
+        while (score < peak) & (rounds < MAX_ROUNDS):
+            is_outside = score < floor
+            if (score >= floor) & (top_p < 1):
+                mass = tl.zeros([BLOCK], tl.float32)
+                for start in range(0, VOCAB, BLOCK):
+                    scores = _load_scores(logits, row, banned, start + tl.arange(0, BLOCK), VOCAB)
+                    mass += tl.where(scores > score, tl.exp((scores - peak) * sharpness), 0.0)
+                is_outside = tl.sum(mass) >= nucleus
+            if is_outside:
+                winner = _draw_above(logits, row, banned, position, score, floor, VOCAB, BLOCK)
+            score, rounds = tl.where(is_outside, tl.load(logits + winner), peak), rounds + 1
+    tl.store(out_ptr + index, winner)
 
 
 def sample(logits: Tensor, table: Tensor, rows: Tensor, positions: Tensor, out: Tensor) -> None:
     count, vocab = logits.shape
     blocks = ceil_div(vocab, DRAW_BLOCK)
-    thresholds, best = logits.new_empty(count), logits.new_empty(count, blocks)
-    winners = out.new_empty(count, blocks)
-    inputs = (logits, table, rows, positions, thresholds)
-    _find_thresholds[(count,)](
-        *inputs, table.stride(0), vocab, SEARCH_BLOCK, num_warps=16, launch_pdl=OVERLAP
+    thresholds, summaries = logits.new_empty(count), logits.new_empty(count, blocks, 3)
+    winners, inputs = out.new_empty(count, blocks), (logits, table, rows, positions)
+    sizes = table.stride(0), vocab
+    _find_top_k[(count,)](
+        *inputs, thresholds, *sizes, SEARCH_BLOCK, num_warps=16, launch_pdl=OVERLAP
     )
     _draw_in_blocks[(blocks, count)](
-        *inputs, best, winners, table.stride(0), vocab, DRAW_BLOCK, launch_pdl=OVERLAP
+        *inputs, thresholds, summaries, winners, *sizes, DRAW_BLOCK, launch_pdl=OVERLAP
     )
     _pick_winners[(count,)](
-        best, winners, out, vocab, blocks, block_for(blocks), num_warps=1, launch_pdl=OVERLAP
-    )
+        *inputs, summaries, winners, out, *sizes, blocks, block_for(blocks), SEARCH_BLOCK,
+        num_warps=16, launch_pdl=OVERLAP,
+    )  # fmt: skip

@@ -29,6 +29,7 @@ class SplitPlan(NamedTuple):
 def _key_range(starts_ptr, positions_ptr, tiles, inside, WINDOW: tl.constexpr):
     first_token = tl.load(starts_ptr + tiles, inside, 0)
     token_count = tl.load(starts_ptr + tiles + 1, inside, 0) - first_token
+    inside = token_count > 0  # An empty tile gets no item.
     position = tl.load(positions_ptr + first_token, inside, 0)
     first_key = position * 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0)
     # Not position + token_count: positions stop at a request's limit.
@@ -52,7 +53,7 @@ def _plan_splits(
             starts_ptr, positions_ptr, tiles, tiles < tile_count, WINDOW
         )
         total += tl.sum(tl.cdiv(highs - lows, KEY_UNIT))
-    run = tl.cdiv(total, tl.maximum(spare_items, 1))
+    run = tl.maximum(tl.cdiv(total, tl.maximum(spare_items, 1)), 1)
     first_item = 0
     for start in range(0, tile, BLOCK):
         tiles = start + lanes
@@ -64,7 +65,7 @@ def _plan_splits(
     )
     units = tl.cdiv(end_key - first_key, KEY_UNIT)
     splits = tl.cdiv(units, run)
-    row = tl.load(token_rows_ptr + first_token)
+    row = tl.load(token_rows_ptr + first_token, token_count > 0, 0)
     for start in range(0, splits, BLOCK):
         split = start + lanes
         used = split < splits

@@ -15,6 +15,7 @@ BIASED = Routing(3, normalize=True, scale=2.5, biased_sigmoid=True, groups=4, to
         (Routing(2, normalize=True), 4, range(4), 40, 128, 64),
         (Routing(2, normalize=True), 4, range(4), 100, 128, 64),
         (Routing(2, normalize=True), 4, range(4), 300, 128, 64),
+        (Routing(3, normalize=True), 4, range(4), 16, 128, 64),
         (GROUPED, 12, range(6, 12), 9, 72, 40),
         (BIASED, 16, range(4, 8), 21, 64, 21),
     ],
@@ -42,7 +43,9 @@ def test_padding_rows_reach_no_expert_whatever_they_hold(bench32):
     logits = bench32.random(6, 8)
     logits[3:] = torch.nan
     experts = ExpertWeights(0, None, torch.empty(8), None)
-    routes = route(logits, bench32.ints([1, 1, 0, 1, 0, 0]), Routing(2, normalize=True), experts)
+    routes = route(
+        logits, bench32.ints([1, 1, 0, 1, 0, 0]), Routing(2, normalize=True), experts, True
+    )
     filed = [pairs[:count] for pairs, count in zip(routes.pairs, routes.counts, strict=True)]
     assert sorted((torch.cat(filed) // 2).tolist()) == [0, 0, 1, 1, 3, 3]
     assert not routes.weights[[2, 4, 5]].any()

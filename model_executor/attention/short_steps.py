@@ -1,0 +1,50 @@
+"""Attention tiles of a fixed count, which let a short mixed step be one graph with no breaks.
+
+Eager breaks cost the host about 0.1 ms a layer, which is more than the device needs for such a
+step. Any mix of requests fits these two lists of tiles, and the unused tiles are empty.
+"""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from distributed.topology import ceil_div
+from model_executor.step_inputs import Column
+from scheduler.step_plan import PrefillChunk
+
+# Up to here FlashInfer cannot fill an H100, and expanding a latent cache does not pay.
+MOST_TOKENS = 256
+WIDE_TOKENS = 16
+SPARE_WIDE_TILES = 8
+Array = TypeVar("Array")
+
+
+class TileStarts(NamedTuple, Generic[Array]):
+    """Each has a token index for every tile, and one for the end of the last."""
+
+    narrow: Array  # A decoding request's tokens.
+    wide: Array  # Up to WIDE_TOKENS of a chunk.
+
+
+def tile_counts(bucket: int) -> TileStarts[int]:
+    return TileStarts(bucket, min(ceil_div(bucket, WIDE_TOKENS) + SPARE_WIDE_TILES, bucket))
+
+
+def lay_out_tiles(
+    bucket: int, decodes: int, width: int, chunks: Sequence[PrefillChunk]
+) -> TileStarts[Column]:
+    counts, end, wide = tile_counts(bucket), decodes * width, list[int]()
+    narrow = list(range(0, end, width))
+    for chunk in chunks:
+        start, end = end, end + len(chunk.token_ids)
+        wide += range(start, end, WIDE_TOKENS)
+    # With too many short chunks, the first ones' tokens each get a narrow tile.
+    wide = wide[-counts.wide :]
+    boundary = wide[0] if wide else end
+    narrow += range(decodes * width, boundary)
+
+    def padded(starts: list[int], count: int, last: int) -> Column:
+        return np.array(starts + [last] * (count + 1 - len(starts)), np.int32)
+
+    return TileStarts(padded(narrow, counts.narrow, boundary), padded(wide, counts.wide, end))

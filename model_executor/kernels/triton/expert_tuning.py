@@ -1,0 +1,101 @@
+"""Measures the experts' products under many tilings, and keeps the fastest."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from model_executor.kernels.reference.experts import ExpertWeights
+from model_executor.kernels.triton.expert_tilings import FEW_TOKENS, ExpertShape, Tiling, Tilings
+from model_executor.kernels.triton.experts import expert_product
+from model_executor.kernels.triton.rehearsal import compiling_in_parallel
+from model_executor.kernels.triton.routing import Routes, route
+from model_executor.models.spec import ExpertsSpec, Routing
+from model_executor.phases import phase
+
+# Each of a graph's launches has its own routing, so that weights come from memory and not from L2.
+ROUTINGS = 12
+REPEATS = 3
+# Every distinct tiling is a kernel to compile, so a new one must win by this much.
+WORTH_A_KERNEL = 1.01
+
+
+def candidates(shape: ExpertShape, tokens: int) -> Iterator[Tiling]:
+    load = 0 if tokens <= FEW_TOKENS else tokens * shape.top_k / shape.experts
+    if load <= 16:
+        for outputs, inputs, stages in product((32, 64), (64, 128, 256), (3, 4, 6)):
+            yield Tiling(16, outputs, inputs, 4, stages)
+    for pairs in (pairs for pairs in (32, 64) if pairs / 8 <= load <= pairs * 2):
+        for outputs, inputs, stages in product((64, 128), (64, 128), (3, 4)):
+            yield Tiling(pairs, outputs, inputs, 4 if outputs == 64 else 8, stages)
+    if load >= 48:
+        for (outputs, warps), stages in product(((64, 4), (128, 8), (256, 8)), (3, 4)):
+            yield Tiling(128, outputs, 64, warps, stages)
+
+
+@torch.inference_mode()
+def tune(shape: ExpertShape) -> dict[int, Tilings]:
+    """By the most tokens."""
+    random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    weights = ExpertWeights(
+        0,
+        random(shape.own_experts, 2 * shape.width, shape.hidden) * 0.02,
+        random(shape.own_experts, shape.hidden, shape.width) * 0.02,
+        None,
+    )
+    trials: dict[tuple[int, bool], Callable[[Tiling], None]] = {}
+    for most in (2**power for power in range(ExpertsSpec.most_rows.bit_length())):
+        tokens = most if most <= FEW_TOKENS else most * 7 // 8
+        routings = [_random_routes(shape, weights, tokens) for _ in range(ROUTINGS)]
+        inputs = random(tokens, shape.hidden), random(tokens * shape.top_k, shape.width)
+        for gated, x, matrices in zip((True, False), inputs, weights[1:3], strict=True):
+            trials[most, gated] = partial(_run, x, matrices, routings, gated)
+    with phase("Compiling the candidates") as current, compiling_in_parallel(current):
+        for (most, _), trial in trials.items():
+            for tiling in candidates(shape, most):
+                trial(tiling)
+    best: dict[tuple[int, bool], Tiling] = {}
+    with phase("Timing them") as current:
+        for (most, gated), trial in trials.items():
+            current.status = f"up to {most} tokens"
+            times = {tiling: _time(partial(trial, tiling)) for tiling in candidates(shape, most)}
+            if (previous := best.get((most // 2, gated))) in times:
+                times[previous] /= WORTH_A_KERNEL
+            best[most, gated] = min(times, key=times.__getitem__)
+    return {most: Tilings(best[most, True], best[most, False]) for most, _ in best}
+
+
+def _random_routes(shape: ExpertShape, weights: ExpertWeights, tokens: int) -> Routes:
+    logits = torch.randn(tokens, shape.experts, device="cuda")
+    is_real = torch.ones(tokens, dtype=torch.int32, device="cuda")
+    return route(logits, is_real, Routing(shape.top_k, True), weights, tokens > FEW_TOKENS)
+
+
+def _run(
+    x: Tensor, weights: Tensor, routings: Sequence[Routes], gated: bool, tiling: Tiling
+) -> None:
+    for routes in routings:
+        expert_product(x, weights, routes, tiling, gated)
+
+
+def _time(work: Callable[[], None]) -> float:
+    """Milliseconds within a graph, or infinity for a tiling that the card cannot hold."""
+    with suppress(OutOfResources):
+        work()
+        graph, times = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph):
+            work()
+        for _ in range(REPEATS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        return float(min(times))
+    return math.inf

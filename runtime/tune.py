@@ -1,0 +1,62 @@
+"""`python -m runtime.tune`: measure the experts' tile sizes on this card, for a server's flags."""
+
+import sys
+
+import msgspec
+import torch
+
+from distributed.errors import StartupError
+from model_executor.config import ExecutorConfig
+from model_executor.kernels.triton.expert_tilings import ExpertShape, own_file, read_measured
+from model_executor.models.spec import ExpertsSpec
+from runtime.config import read_config
+from runtime.flags import build_parser, parse_flags
+from runtime.logs import configure_logging
+
+
+def expert_shapes(config: ExecutorConfig) -> set[ExpertShape]:
+    return {
+        ExpertShape(
+            mlp.scored,
+            len(placement.experts.span(mlp.count)),
+            mlp.routing.top_k,
+            model.spec.hidden_size,
+            len(placement.expert_width.width_span(mlp.width)),
+        )
+        for placement in map(config.topology.placement, range(config.topology.tp_size))
+        for model in config.models
+        for mlp in {layer.mlp for layer in model.spec.layers}
+        if isinstance(mlp, ExpertsSpec)
+    }
+
+
+def _run() -> None:
+    parser = build_parser("runtime.tune", "Measure the experts' tile sizes on one GPU.")
+    flags = parse_flags(sys.argv[1:], parser)
+    configure_logging(flags.log_level, "tune")
+    config, path = read_config(flags), own_file()
+    measured = read_measured(path)
+    if not (shapes := expert_shapes(config)):
+        raise StartupError("this model has no experts, so there is nothing to tune")
+    if not torch.cuda.is_available():
+        raise StartupError("tuning needs a GPU, and torch sees none")
+    from model_executor.kernels.triton.expert_tuning import tune
+
+    card = measured.cards.setdefault(torch.cuda.get_device_name(), {})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for shape in sorted(shapes):
+        card[shape.key] = tune(shape)
+        path.with_suffix(".new").write_bytes(msgspec.json.encode(measured))
+        path.with_suffix(".new").replace(path)
+        print(f"Wrote {shape.key} to {path}")
+
+
+def main() -> None:
+    try:
+        _run()
+    except (OSError, StartupError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
