@@ -1,6 +1,7 @@
 """`python -m runtime.launch_server` as a child process."""
 
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -10,8 +11,9 @@ from pathlib import Path
 
 from benchmark.settings import BenchmarkError
 from benchmark.streaming import printable
+from launch.dead_man import signal_at_parents_end
+from launch.ready_line import find_address
 
-READY = re.compile(r"Serving .* at (http://\S+)\n")
 POLL_SECONDS = 0.1
 STOP_SECONDS = 30
 LAST_WORDS_SECONDS = 5  # A failing server stops answering a little before it says why.
@@ -26,6 +28,7 @@ def running_server(flags: Sequence[str], log: Path, start_timeout: float) -> Ite
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            preexec_fn=lambda: signal_at_parents_end(signal.SIGKILL),
         )
     try:
         yield _wait_for_url(server, log, start_timeout)
@@ -47,8 +50,8 @@ def running_server(flags: Sequence[str], log: Path, start_timeout: float) -> Ite
 def _wait_for_url(server: subprocess.Popen[bytes], log: Path, timeout: float) -> str:
     deadline = time.monotonic() + timeout
     while server.poll() is None and time.monotonic() < deadline:
-        if ready := READY.search(log.read_text(errors="replace")):
-            return ready[1]
+        if address := find_address(log.read_text(errors="replace")):
+            return f"http://{address}"
         time.sleep(POLL_SECONDS)
     raise BenchmarkError(f"the server was not ready after {timeout:g} s (--start-timeout)")
 

@@ -138,6 +138,9 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
         options.server = [shlex.split(flags) for flags in options.server or [""]]
     except ValueError as error:
         parser.error(f"argument --server: {error}")
+    for word in (word for flags in (options.common, *options.server) for word in flags):
+        if word.partition("=")[0] in ("--api-key", "--admin-api-key"):
+            parser.error("reports show the flags, so put keys in --config and in OPENAI_API_KEY")
     options.plot = options.plot or options.output.parent / f"{options.output.stem}.png"
     if options.plot.suffix.lower() not in (".png", ".svg"):
         parser.error(f"--plot must end in .png or .svg, got {options.plot}")

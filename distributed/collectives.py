@@ -105,6 +105,9 @@ def form_groups(
             return RankSet()
         backend = "nccl" if device.type == "cuda" else "gloo"
         own_group, _ = dist.new_subgroups(size, backend=backend, timeout=LONGEST_WAIT)
+        # NCCL connects at the first collective, and a bad link should show before weights load.
+        dist.all_reduce(probe := torch.zeros(1, device=device), group=own_group)
+        probe.item()
         return RankSet(host.index % size, size, own_group, sums_in_order and size > 2)
 
     world = neighbours(topology.tp_size)

@@ -20,7 +20,7 @@ from distributed.network import Contact, Network
 
 Message = TypeVar("Message")
 # A watched peer is lost after this much silence. ZeroMQ's own thread answers, not Python.
-PING_MS, LOST_AFTER_MS = 1000, 7000
+PING_MS, LOST_AFTER_MS = 1000, 6000
 
 
 @cache
@@ -125,14 +125,15 @@ class WatchedOutbox(Generic[Message]):
         self._events = socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
-        self._accepted = False
+        self.accepted = self._lost = False
 
         def take_event() -> None:
             event = parse_monitor_message(self._events.recv_multipart())["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._accepted = True
+                self.accepted = True
             else:
-                (on_lost if self._accepted else on_refused)()
+                self._lost = True
+                (on_lost if self.accepted else on_refused)()
 
         self._stop_listening = _listen(self._events, take_event)
         socket.connect(contact.address)
@@ -148,7 +149,7 @@ class WatchedOutbox(Generic[Message]):
             self._stop_listening()
             self._socket.disable_monitor()
             self._events.close(linger=0)
-            self._socket.close(linger=PING_MS)
+            self._socket.close(linger=0 if self._lost else PING_MS)
             self._context.term()
 
 

@@ -1,4 +1,4 @@
-"""Ends this process if its event loop stops turning, so that its clients and ranks are let go."""
+"""Signals that the kernel sends, which reach a process that can no longer help itself."""
 
 import asyncio
 import ctypes
@@ -8,11 +8,17 @@ import struct
 import time
 
 SIGEV_SIGNAL = 0
+PR_SET_PDEATHSIG = 1
 TURN_SECONDS = 1.0
 
 
+def signal_at_parents_end(number: int) -> None:
+    """Strictly, at the end of the thread that started this process."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+
+
 async def die_if_stalled(seconds: float) -> None:
-    """Runs until cancelled. The kernel does the killing, so it works on a stopped process too."""
+    """Until cancelled, kill this process if its event loop stops, to free its clients and ranks."""
     library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
     # struct sigevent: a value, the signal and how to deliver it, padded to 64 bytes.
     event = struct.pack("Pii48x", 0, signal.SIGKILL, SIGEV_SIGNAL)

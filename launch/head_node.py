@@ -9,14 +9,15 @@ import zmq
 from distributed.errors import StartupError
 from distributed.network import Contact, Network, join_address, new_secret
 from distributed.transport import Inbox, WatchedOutbox
+from launch.cluster import Cluster
 from launch.launcher import Launcher, Seat
 from launch.local import RankProcesses
 from launch.node_messages import (
     LAST_WORD_SECONDS,
-    Cluster,
     Drain,
     End,
     Health,
+    Heard,
     Join,
     Start,
     ToHead,
@@ -36,6 +37,7 @@ class HeadLauncher(Launcher):
         self._on_drain = on_drain
         self._wanted = {seat.node for seat in cluster.seats} - {0}
         self._workers: dict[int, WatchedOutbox[ToWorker]] = {}
+        self._joined: set[int] = set()
         self._refusals: dict[int, str] = {}
         self._complete = asyncio.Event()
         self._processes = RankProcesses(on_failure)
@@ -54,12 +56,13 @@ class HeadLauncher(Launcher):
         try:
             await asyncio.wait_for(self._complete.wait(), cluster.timeout)
         except TimeoutError:
-            missing = sorted(self._wanted - self._workers.keys())
-            refusals = "".join(f"; {self._refusals[n]}" for n in missing if n in self._refusals)
+            missing = sorted(self._wanted - self._joined)
+            known = [self._refusals[node] for node in missing if node in self._refusals]
+            reasons = "; ".join(known) or "a node with another secret is never seen"
             raise StartupError(
                 f"nodes {missing} did not join at {self._inbox.address} within --dist-timeout "
                 f"{cluster.timeout:g} s: {len(self._wanted) + 1} nodes are wanted, and "
-                f"{[0, *sorted(self._workers)]} are here{refusals}"
+                f"{[0, *sorted(self._joined)]} are here; {reasons}"
             ) from None
         # Each launch has a secret of its own, so that a rank left from another cannot speak.
         return Network(host=host, secret=new_secret()), cluster.seats
@@ -77,7 +80,10 @@ class HeadLauncher(Launcher):
             worker.close()
         if self._inbox is not None:
             self._inbox.close()
-        self._processes.stop()
+        self._processes.kill()
+
+    def wait(self) -> None:
+        self._processes.wait()
 
     def _tell_workers(self, message: ToWorker) -> None:
         for worker in self._workers.values():
@@ -86,17 +92,22 @@ class HeadLauncher(Launcher):
     def _handle(self, message: ToHead) -> None:
         if isinstance(message, Join):
             self._admit(message)
+        elif isinstance(message, Heard):
+            logger.info("Node %d joined", message.node)
+            self._joined.add(message.node)
+            if self._joined == self._wanted:
+                self._complete.set()
         elif isinstance(message, Drain):
             self._on_drain()
         elif message.cause:
-            self.on_failure(message.cause)
+            self._on_failure(message.cause)
 
     def _admit(self, join: Join) -> None:
         node = join.node
 
         def on_lost() -> None:
             cause = f"node {node}, with ranks {self._cluster.ranks_on(node)}, died or is cut off"
-            asyncio.get_running_loop().call_later(LAST_WORD_SECONDS, self.on_failure, cause)
+            asyncio.get_running_loop().call_later(LAST_WORD_SECONDS, self._on_failure, cause)
 
         contact = Contact(join.address, self._cluster.secret)
         worker = WatchedOutbox[ToWorker](contact, on_lost, on_lost)
@@ -109,8 +120,6 @@ class HeadLauncher(Launcher):
             worker.send(End(refusal))
             worker.close()
             return
-        logger.info("Node %d joined from %s", node, join.address)
+        self._refusals[node] = f"node {node} came, but node 0 cannot reach it at {join.address}"
         self._workers[node] = worker
         worker.send(Health("the server is starting"))
-        if self._workers.keys() == self._wanted:
-            self._complete.set()

@@ -14,13 +14,13 @@ class Seat(NamedTuple):
 
 
 class Launcher:
-    """It lives on an event loop. Call `place`, then `start`, and `stop` whatever happens.
+    """It lives on an event loop. Call `place` and `start`, and in any case `stop` and `wait`.
 
     It calls `on_failure` with the cause when a rank or a node ends by itself.
     """
 
     def __init__(self, on_failure: Callable[[str], None]) -> None:
-        self.on_failure = on_failure
+        self._on_failure = on_failure
 
     async def place(self) -> tuple[Network, list[Seat]]:
         """Wait for the machines. Returns where this process is to listen, and each rank's seat."""
@@ -34,5 +34,9 @@ class Launcher:
         """Tell any other nodes what to answer their probes."""
 
     def stop(self, cause: str | None) -> None:
-        """End every rank, because of a failure or, with no `cause`, on request."""
+        """Begin to end every rank, because of a failure or, with no `cause`, on request."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """After `stop`, block for a bounded time until the ranks have let go of their devices."""
         raise NotImplementedError

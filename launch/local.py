@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ from launch.launcher import Launcher, Seat
 
 # A Unix socket's whole path must fit in 107 bytes.
 LONGEST_TEMPORARY_PATH = 70
+# A killed process can still hang in a driver.
+LONGEST_EXIT_SECONDS = 7
 
 
 class RankProcesses:
@@ -45,13 +48,17 @@ class RankProcesses:
             secret = json.dumps(contact.secret).encode()
             threading.Thread(target=self._watch, args=(process, rank, secret), daemon=True).start()
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         """Ranks keep nothing worth saving, and a kill cannot get stuck."""
         self._stopping = True
         for process in self._processes:
             process.kill()
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + LONGEST_EXIT_SECONDS
         for process in self._processes:
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
 
     def _watch(self, process: subprocess.Popen[bytes], rank: int, secret: bytes) -> None:
         process.communicate(secret)
@@ -86,6 +93,9 @@ class LocalLauncher(Launcher):
         self._processes.start(entry_point, contact, range(len(self._seats)))
 
     def stop(self, cause: str | None) -> None:
-        self._processes.stop()
+        self._processes.kill()
+
+    def wait(self) -> None:
+        self._processes.wait()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -4,6 +4,7 @@ import json
 import os
 import pkgutil
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -11,12 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from distributed.network import Contact, Network
+from launch.dead_man import signal_at_parents_end
 
 POLL_SECONDS = 0.25
 
 
 def _exit_with_launcher(launcher: int, contact: Contact) -> None:
-    # A pipe would outlive the launcher in any process that it forked, and a death signal would come
+    # A pipe would outlive the launcher in any process that it forked, and a fatal signal would come
     # as soon as the thread that started us ended.
     while os.getppid() == launcher:
         time.sleep(POLL_SECONDS)
@@ -29,6 +31,9 @@ def _exit_with_launcher(launcher: int, contact: Contact) -> None:
 
 def main() -> None:
     launcher, entry_point, address, rank = sys.argv[1:]
+    # A service manager sends this to every process at once, and the launcher should drain first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal_at_parents_end(signal.SIGCONT)  # So that a stopped rank also sees the launcher go.
     if not (secret := sys.stdin.read()):
         sys.exit(1)  # The launcher died before it could write.
     contact = Contact(address, json.loads(secret))

@@ -5,6 +5,8 @@ import logging
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
+from concurrent import futures
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ray
@@ -16,9 +18,10 @@ from distributed.errors import StartupError
 from distributed.network import Contact, Network, new_secret
 from launch.launcher import Launcher, Seat
 from launch.terms import describe_difference, software_terms
-from launch.threads import in_thread
+from launch.threads import in_thread, start_thread
 
 logger = logging.getLogger(__name__)
+ANSWER_SECONDS = 3.0
 
 
 class _Place(NamedTuple):
@@ -68,37 +71,53 @@ class RayLauncher(Launcher):
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
         self._cards: list[list[str]] = []  # For each rank, all of this launch's on its node.
+        self._released: futures.Future[None] | None = None
         self._watchers: list[asyncio.Future[None]] = []
 
     async def place(self) -> tuple[Network, list[Seat]]:
+        """Ray's calls block for as long as its head is silent, so none is made on the loop."""
         try:
-            async with asyncio.timeout(self._timeout):
-                await in_thread(_connect)
-                places = await self._place_actors()
+            return await asyncio.wait_for(in_thread(self._place), self._timeout)
         except TimeoutError:
-            raise StartupError(self._describe_shortage()) from None
+            cause = (
+                f"Ray did not place {self._ranks} ranks within --dist-timeout {self._timeout:g} s"
+            )
+            with suppress(TimeoutError):
+                cause += await asyncio.wait_for(in_thread(self._describe_shortage), ANSWER_SECONDS)
+            raise StartupError(cause) from None
         except RayError as error:
             raise StartupError(f"Ray could not start a rank: {_summary(error)}") from error
-        return Network(host=ray.util.get_node_ip_address(), secret=new_secret()), self._seat(places)
 
     def start(self, entry_point: str, contact: Contact) -> None:
         async def watch(rank: int) -> None:
             try:
                 await self._actors[rank].run.remote(entry_point, rank, contact, self._cards[rank])
             except RayError as error:
-                self.on_failure(f"rank {rank} was lost: {_summary(error)}")
+                self._on_failure(f"rank {rank} was lost: {_summary(error)}")
 
         self._watchers = [asyncio.ensure_future(watch(rank)) for rank in range(self._ranks)]
 
     def stop(self, cause: str | None) -> None:
         for watcher in self._watchers:
             watcher.cancel()
+        self._released = start_thread(self._release)
+
+    def wait(self) -> None:
+        # Should that fail, Ray still removes the actors when this process ends.
+        futures.wait([self._released] if self._released else [], ANSWER_SECONDS)
+
+    def _release(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
         if self._group is not None:
             remove_placement_group(self._group)
 
-    async def _place_actors(self) -> list[_Place]:
+    def _place(self) -> tuple[Network, list[Seat]]:
+        _connect()
+        seats = self._seat(self._place_actors())
+        return Network(host=ray.util.get_node_ip_address(), secret=new_secret()), seats
+
+    def _place_actors(self) -> list[_Place]:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if self._wants_gpus is None:
             self._wants_gpus = any(node.get("GPU") for node in nodes)
@@ -110,7 +129,9 @@ class RayLauncher(Launcher):
         bundles = [dict.fromkeys(kinds, float(size))] * (self._ranks // size)
         self._group = group = placement_group(bundles, strategy="PACK")
         logger.info("Asking Ray for %d bundles of %s", len(bundles), bundles[0])
-        await group.ready()
+        if self._released:  # It was stopped before it had a group to remove.
+            self._release()
+        ray.get(group.ready())
         for rank in range(self._ranks):
             actor: Any = ray.remote(LockstepRank).options(
                 num_cpus=needs["CPU"],
@@ -118,7 +139,7 @@ class RayLauncher(Launcher):
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // size),
             )
             self._actors.append(actor.remote())
-        return [await place for place in [actor.describe.remote() for actor in self._actors]]
+        return list(ray.get([actor.describe.remote() for actor in self._actors]))
 
     def _seat(self, places: list[_Place]) -> list[Seat]:
         """Number the ranks node by node, so that neighbours share one wherever they can."""
@@ -141,9 +162,8 @@ class RayLauncher(Launcher):
         return seats
 
     def _describe_shortage(self) -> str:
-        deadline = f"within --dist-timeout {self._timeout:g} s"
         if self._group is None:
-            return f"the Ray cluster did not answer {deadline}"
+            return ": the cluster did not answer"
         free, total = ray.available_resources(), ray.cluster_resources()
         bundles = self._group.bundle_specs
         have = " and ".join(
@@ -151,13 +171,15 @@ class RayLauncher(Launcher):
         )
         wanted = " and ".join(f"{self._ranks} {kind}s" for kind in bundles[0])
         return (
-            f"Ray did not place {self._ranks} ranks {deadline}: they want {wanted}, "
+            f": they want {wanted}, "
             f"{self._ranks // len(bundles)} to a node at least, and the cluster has {have}"
         )
 
 
 def _connect() -> None:
     if not ray.is_initialized():
+        # Ray's handler would abort this process 3 s into a drain.
+        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
         try:
             # Never a cluster of its own: that would hide a wrong address.
             ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-import re
+import os
 import shlex
 import sys
 import time
@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from distributed.network import join_address
-from launch.terms import PACKAGES, package_folder
+from distributed.network import join_address, split_address
+from launch.packages import SERVER_PACKAGES, package_folder
+from launch.ready_line import find_address
 
 SERVER = "runtime.launch_server"
 # The flags that are given come later, and so win. A free port lets jobs share a node.
 SERVER_DEFAULTS = ["--use-ray", "--host", "0.0.0.0", "--port", "0"]
-READY_LINE = re.compile(r"^\[[\d:]+ server\] Serving .* at http://(\S+):(\d+)$", re.MULTILINE)
+DRAIN_SECONDS = 120
 POLL_SECONDS = 0.5
 
 
@@ -24,8 +25,9 @@ def submit(client: Any, options: argparse.Namespace) -> None:
     is_server = options.module == SERVER
     command = ["python", "-m", options.module, *SERVER_DEFAULTS * is_server, *options.flags]
     environment = {
-        "py_modules": [str(package_folder(name)) for name in (*PACKAGES, "benchmark")],
+        "py_modules": [str(package_folder(name)) for name in (*SERVER_PACKAGES, "benchmark")],
         "excludes": ["__pycache__"],
+        "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(DRAIN_SECONDS)},
     } | ({"working_dir": options.working_dir} if options.working_dir else {})
     job = client.submit_job(
         entrypoint=f"exec {shlex.join(command)}",  # So that Ray's signals reach it, not a shell.
@@ -76,12 +78,12 @@ def _follow(client: Any, job: str, echo: Any) -> Iterator[str]:
 
 
 def _server_url(client: Any, job: str, log: str) -> str | None:
-    if not (line := READY_LINE.search(log)):
+    if not (address := find_address(log)):
         return None
-    host = line[1].strip("[]")
+    host, port = split_address(address)
     if host in ("0.0.0.0", "::"):
         host = client.get_job_info(job).driver_info.node_ip_address
-    return f"http://{join_address(host, int(line[2]))}"
+    return f"http://{join_address(host, port)}"
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -113,6 +115,8 @@ def main() -> None:
         sys.exit("error: this needs ray: install the `ray` extra")
     from ray.job_submission import JobSubmissionClient
 
+    for variable in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Or they would override --address.
+        os.environ.pop(variable, None)
     logging.disable(logging.INFO)  # Ray's client narrates each upload.
     try:
         options.action(JobSubmissionClient(options.address), options)

@@ -3,22 +3,14 @@
 import hashlib
 from collections.abc import Mapping
 from importlib.metadata import version
-from importlib.util import find_spec
-from pathlib import Path
 
-PACKAGES = ("distributed", "graph_runner", "launch", "model_executor", "runtime", "scheduler")
-
-
-def package_folder(name: str) -> Path:
-    spec = find_spec(name)
-    assert spec and spec.origin
-    return Path(spec.origin).parent
+from launch.packages import SERVER_PACKAGES, package_folder
 
 
 def software_terms() -> dict[str, str]:
     """A digest of the source stands for the version, since two commits can share a number."""
     digest = hashlib.sha256()
-    for package in PACKAGES:
+    for package in SERVER_PACKAGES:
         for path in sorted(package_folder(package).rglob("*.py")):
             digest.update(path.read_bytes())
     return {"the Lockstep version": digest.hexdigest()[:12], "the torch version": version("torch")}

@@ -7,13 +7,14 @@ from contextlib import closing
 from distributed.errors import StartupError
 from distributed.network import Contact, Network, join_address
 from distributed.transport import Inbox, WatchedOutbox
+from launch.cluster import Cluster
 from launch.local import RankProcesses
 from launch.node_messages import (
     LAST_WORD_SECONDS,
-    Cluster,
     Drain,
     End,
     Health,
+    Heard,
     Join,
     Start,
     ToHead,
@@ -50,7 +51,8 @@ class WorkerNode:
             finally:
                 self._fail(f"node {self._node} was interrupted")
                 self._head.close()
-                self._processes.stop()
+                self._processes.kill()
+                self._processes.wait()
 
     def drain(self) -> None:
         if self._head is not None and self._admitted:
@@ -73,6 +75,8 @@ class WorkerNode:
 
     def _handle(self, message: ToWorker) -> None:
         if isinstance(message, Health):
+            if self._head is not None and not self._admitted:
+                self._head.send(Heard(self._node))
             self._admitted = True
             if self.problem and not message.problem:
                 logger.info("Node %d is serving", self._node)
@@ -90,15 +94,17 @@ class WorkerNode:
         )
 
     def _on_lost(self) -> None:
-        cause = "node 0 died or is cut off"
+        cause = "node 0 died or is cut off" if self._admitted else self._unanswered()
         asyncio.get_running_loop().call_later(LAST_WORD_SECONDS, self._end, cause)
 
     def _on_deadline(self) -> None:
         if not self._admitted:
-            self._end(
-                f"node 0 did not answer at {self._head_address} within --dist-timeout "
-                f"{self._cluster.timeout:g} s"
-            )
+            self._end(f"{self._unanswered()} within --dist-timeout {self._cluster.timeout:g} s")
+
+    def _unanswered(self) -> str:
+        if self._head is not None and self._head.accepted:
+            return "node 0 was reached, but could not connect back to this node"
+        return f"node 0 did not answer at {self._head_address}"
 
     def _fail(self, cause: str) -> None:
         if self._head is not None and self._admitted and not self._ended.done():

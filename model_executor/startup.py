@@ -1,6 +1,6 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -22,10 +22,13 @@ from scheduler.step_plan import StepPlan
 SMALLER_STEPS = "lower --chunked-prefill-size, --max-running-requests or --page-size"
 
 
-def start_executor(site: Site, checkpoints: Sequence[str | None]) -> tuple[Executor, int]:
+def start_executor(
+    site: Site, checkpoints: Sequence[str | None], on_loaded: Callable[[], None] = lambda: None
+) -> tuple[Executor, int]:
     """The executor, ready to serve, and its group's page count.
 
-    `checkpoints` has each model's folder, or None for random weights.
+    `checkpoints` has each model's folder, or None for random weights. `on_loaded` is called
+    once every rank is past the parts that may rightly take any time.
     """
     config = site.config
     decoders = [
@@ -36,6 +39,10 @@ def start_executor(site: Site, checkpoints: Sequence[str | None]) -> tuple[Execu
         backend = CudaGraphBackend() if config.graphs.backend == "cuda" else StaticBackend()
         executor = Executor(config, decoders, site.groups, backend)
         executor.allocate_cache(0)  # Until the pool is sized, steps run over the padding page.
+    for model in executor.models:
+        model.attention.build()
+    site.groups.host.share(0)
+    on_loaded()
     steps = [dummy_step(config.limits, tokens=1, decodes=0)]
     if config.device == "cuda":
         prefix = 2 * max(model.attention.round_keys for model in executor.models)
@@ -107,8 +114,6 @@ def _compile(
 ) -> None:
     from model_executor.kernels.triton.rehearsal import compiling_in_parallel
 
-    for model in executor.models:
-        model.attention.build()
     with ExitStack() as stack:
         current = stack.enter_context(_allocating("Compiling or loading kernels", SMALLER_STEPS))
         stack.enter_context(compiling_in_parallel(current))

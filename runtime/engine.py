@@ -14,7 +14,7 @@ from runtime.errors import RequestError
 from runtime.flags import flags_from_keywords
 from runtime.front_end import FrontEnd
 from runtime.logs import configure_logging
-from runtime.threads import LoopThread
+from runtime.loop_thread import LoopThread
 
 
 class Engine:
@@ -63,7 +63,7 @@ class Engine:
             raise RequestError(f"the request cannot be written as JSON: {error}") from error
         body = parse_json(raw)
         if body.get("stream") is not True:
-            return self._loop.run(answer_generate(self._front_end, body))
+            return self._loop.run(_answer(self._front_end, body))
         chunks = self._iterate(body)
         next(chunks)  # So that a refusal is raised here, and the request starts now.
         return chunks
@@ -91,11 +91,12 @@ class Engine:
         front_end = self._front_end
 
         async def stream() -> AsyncGenerator[dict[str, Any], None]:
-            call = await prepare_generate(front_end, body)
-            with front_end.require_ready().submit(call.requests) as job:
-                yield {}
-                async for chunk in call.chunks(job):
-                    yield chunk
+            with front_end.accept_call():
+                call = await prepare_generate(front_end, body)
+                with front_end.require_ready().submit(call.requests) as job:
+                    yield {}
+                    async for chunk in call.chunks(job):
+                        yield chunk
 
         chunks = stream()
 
@@ -104,3 +105,8 @@ class Engine:
 
         while (chunk := self._loop.run(advance())) is not None:
             yield chunk
+
+
+async def _answer(front_end: FrontEnd, body: dict[str, Any]) -> Any:
+    with front_end.accept_call():
+        return await answer_generate(front_end, body)

@@ -1,7 +1,9 @@
 """`--config`: a YAML file of flags."""
 
 import json
-from collections.abc import Container
+from argparse import Action
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +12,51 @@ import yaml
 from distributed.errors import StartupError
 
 
-def read_flag_file(path: str, text_flags: Container[str]) -> dict[str, Any]:
-    """By keyword. Values stay as written, since YAML would read `1.10` and `0755` as other numbers.
-
-    `true`, `off` and their like are truth values, except for one of `text_flags`.
-    """
+def read_flag_file(path: str, actions: Mapping[str, Action]) -> dict[str, Any]:
+    """By keyword. Values stay as written: YAML would read `1.10`, `0755` and `off` otherwise."""
     try:
-        loader = yaml.SafeLoader(Path(path).read_bytes())
-        root = loader.get_single_node()
-        if root is None:
-            return {}
-        if not isinstance(root, yaml.MappingNode):
+        root = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+        if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError("it must hold `flag: value` lines")
-        flags: dict[str, Any] = {}
-        for key, node in root.value:
+        flags, seen = {}, {actions["config"], actions["help"]}
+        for key, node in root.value if root else ():
             name = str(key.value).removeprefix("--").replace("-", "_")
-            if name in flags or name in ("config", "help"):
-                raise ValueError(f"line {key.start_mark.line + 1} cannot set {key.value!r} again")
-            flags[name] = _value(loader, node, is_text=name in text_flags)
+            line = f"line {key.start_mark.line + 1}"
+            if (action := actions.get(name)) is None:
+                raise ValueError(f"{line} names no flag")
+            if action in seen:
+                raise ValueError(f"{line} cannot set {key.value!r} again")
+            seen.add(action)
+            flags[name] = _value(node, is_text=action.nargs not in (0, "*"))
+            if flags[name] in (None, []) and action.dest.endswith("key"):
+                raise ValueError(
+                    f"{line} leaves {key.value!r} blank; a key with # or & needs quotes"
+                )
         return flags
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        number = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"--config {path}: line {number} is not valid YAML") from error
     except (OSError, TypeError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise StartupError(f"--config {path}: {' '.join(str(error).split())}") from error
 
 
-def _value(loader: yaml.SafeLoader, node: yaml.Node, is_text: bool) -> Any:
+def _value(node: yaml.Node, is_text: bool) -> Any:
     if isinstance(node, yaml.SequenceNode):
-        return [_value(loader, item, is_text) for item in node.value]
+        return [_value(item, is_text) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return json.dumps(loader.construct_object(node, deep=True))
+        return json.dumps(_as_json(node))
     if node.tag.endswith(":null") or (node.tag.endswith(":bool") and not is_text):
-        return loader.construct_object(node)
+        return yaml.safe_load(node.value)
     return node.value
+
+
+def _as_json(node: yaml.Node) -> Any:
+    """A bare word is read as JSON would read it, since to YAML `1e-5` is a string."""
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _as_json(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_json(item) for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and node.style is None:
+        with suppress(ValueError):
+            return json.loads(node.value)
+    return _value(node, is_text=False)

@@ -8,7 +8,7 @@ from typing import Any
 from distributed.network import split_address
 
 
-def number(
+def checked(
     kind: Callable[[str], Any], wanted: str, is_valid: Callable[[Any], bool]
 ) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
@@ -22,12 +22,12 @@ def number(
     return parse
 
 
-positive_int = number(int, "a positive integer", lambda value: 0 < value < 2**31)
-chunk = number(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
-fraction = number(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
-port = number(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
-index = number(int, "an index from 0", lambda value: value >= 0)
-seconds = number(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)
+positive_int = checked(int, "a positive integer", lambda value: 0 < value < 2**31)
+chunk = checked(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
+fraction = checked(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+port = checked(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
+index = checked(int, "an index from 0", lambda value: value >= 0)
+seconds = checked(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)
 
 
 def _is_address(text: str) -> bool:
@@ -35,7 +35,7 @@ def _is_address(text: str) -> bool:
     return host not in ("", "0.0.0.0", "::") and 0 < port < 2**16
 
 
-address = number(str, "HOST:PORT, as the other nodes reach it", _is_address)
+address = checked(str, "HOST:PORT, as the other nodes reach it", _is_address)
 
 
 def gpu_ids(text: str) -> list[int]:
@@ -46,7 +46,7 @@ def dtype(name: str) -> str:
     return {"half": "float16", "float": "float32"}.get(name, name)
 
 
-json_object = number(json.loads, "a JSON object", lambda value: isinstance(value, dict))
+json_object = checked(json.loads, "a JSON object", lambda value: isinstance(value, dict))
 
 
 def key(text: str) -> str:

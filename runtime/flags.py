@@ -10,7 +10,7 @@ from runtime import flag_values as values
 from runtime.chat.reasoning import REASONING_FORMATS
 from runtime.chat.tool_formats import TOOL_FORMATS
 from runtime.flag_values import positive_int
-from runtime.foreign_flags import FOREIGN_KEYWORDS, add_foreign_flags
+from runtime.foreign_flags import add_foreign_flags
 
 KEY_FLAGS = ("api_key", "admin_api_key")  # They are never shown.
 
@@ -18,6 +18,12 @@ KEY_FLAGS = ("api_key", "admin_api_key")  # They are never shown.
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
+
+
+def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """By every keyword that names one."""
+    named = parser._option_string_actions.items()
+    return {flag.lstrip("-").replace("-", "_"): action for flag, action in named}
 
 
 def build_parser(module: str, description: str) -> argparse.ArgumentParser:
@@ -91,7 +97,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--api-key", "for all routes but probes and metrics", type=values.key, metavar="KEY")
     add("--admin-api-key", "for the routes that change the server", type=values.key, metavar="KEY")
     add("--incremental-streaming-output --stream-output", "/generate streams only what is new")
-    levels = ["debug", "info", "warning", "error"]
+    levels = ["debug", "info", "warning", "error", "critical"]
     add("--log-level", "what to log", type=str.lower, choices=levels, default="info")
     add(
         "--watchdog-timeout",
@@ -194,7 +200,9 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--cuda-graph-bs-prefill", "token counts to capture", type=positive_int, nargs="+")
     add("--disable-cuda-graph", "the same as --graph-backend off")
     add("--disable-decode-cuda-graph", "capture no full graphs")
-    add("--disable-prefill-cuda-graph", "capture no breakable graphs")
+    add(
+        "--disable-prefill-cuda-graph --disable-piecewise-cuda-graph", "capture no breakable graphs"
+    )
     add(
         "--attention-backend",
         "for prefill on a GPU; auto is flashinfer for the shapes that it has",
@@ -225,16 +233,15 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
 def parse_flags(
     argv: Sequence[str], parser: argparse.ArgumentParser | None = None
 ) -> argparse.Namespace:
-    parser = parser or build_parser("runtime.launch_server", "Serve a language model over HTTP.")
+    parser = parser or _server_parser()
     flags = parser.parse_args(argv)
     if flags.config is None:
         return flags
     from runtime.flag_file import read_flag_file  # YAML is slow to import.
 
-    switches = {name for name, value in vars(parser.parse_args([])).items() if value is False}
-    stored = read_flag_file(flags.config, vars(flags).keys() - switches)
+    stored = read_flag_file(flags.config, _actions(parser))
     try:
-        from_file = parser.parse_args(_as_arguments(stored, flags))
+        from_file = parser.parse_args(_as_arguments(stored))
     except StartupError as error:
         raise StartupError(f"--config {flags.config}: {error}") from error
     return parser.parse_args(argv, from_file)
@@ -242,17 +249,23 @@ def parse_flags(
 
 def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:
     """Parse `tp_size=2` as `--tp-size 2`, so that both get the same checks."""
-    return parse_flags(_as_arguments(keywords, parse_flags([])))
+    parser = _server_parser()
+    for name in keywords.keys() - _actions(parser).keys():
+        raise StartupError(f"unrecognized keyword: {name}")
+    return parse_flags(_as_arguments(keywords), parser)
 
 
-def _as_arguments(keywords: Mapping[str, Any], known: argparse.Namespace) -> list[str]:
+def _server_parser() -> argparse.ArgumentParser:
+    return build_parser("runtime.launch_server", "Serve a language model over HTTP.")
+
+
+def _as_arguments(keywords: Mapping[str, Any]) -> list[str]:
     argv = []
     for name, value in keywords.items():
         flag = f"--{name.replace('_', '-')}"
         if value is None or value is False or value == []:
-            if not (hasattr(known, name) or name in FOREIGN_KEYWORDS):
-                raise StartupError(f"unrecognized keyword: {name}")
-        elif value is True:
+            continue
+        if value is True:
             argv.append(flag)
         elif isinstance(value, list | tuple):
             items = [str(item) for item in value]

@@ -6,11 +6,12 @@ from typing import Any
 
 # These ask for what Lockstep does anyway, or set something that it has no use for.
 NO_EFFECT = """
-    decode-log-interval disable-custom-all-reduce
+    disable-custom-all-reduce
     disable-flashinfer-autotune disable-outlines-disk-cache disable-shared-experts-fusion
     enable-cache-report enable-dp-lm-head enable-metrics enable-metrics-for-all-schedulers
-    enable-mixed-chunk enable-p2p-check log-level-http nccl-port skip-server-warmup sleep-on-idle
+    enable-mixed-chunk enable-p2p-check skip-server-warmup sleep-on-idle
 """.split()  # noqa: SIM905
+NO_EFFECT_WITH_VALUE = ("decode-log-interval", "log-level-http", "nccl-port", "sampling-backend")
 
 # With the values that ask for nothing.
 UNSUPPORTED: Mapping[str, Sequence[str]] = {
@@ -43,7 +44,6 @@ UNSUPPORTED: Mapping[str, Sequence[str]] = {
     "tokenizer-worker-num": ("1",),
     "weight-version": ("default",),
 }
-FOREIGN_KEYWORDS = frozenset(name.replace("-", "_") for name in (*NO_EFFECT, *UNSUPPORTED))
 
 
 class _Foreign(argparse.Action):
@@ -55,6 +55,8 @@ class _Foreign(argparse.Action):
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
-    for name in (*NO_EFFECT, *UNSUPPORTED):
-        hidden = argparse.SUPPRESS
-        parser.add_argument(f"--{name}", action=_Foreign, nargs="*", default=hidden, help=hidden)
+    counts: dict[str, Any] = dict.fromkeys(NO_EFFECT, 0) | dict.fromkeys(NO_EFFECT_WITH_VALUE, 1)
+    hidden = argparse.SUPPRESS
+    for name in (*counts, *UNSUPPORTED):
+        nargs = counts.get(name, "*")
+        parser.add_argument(f"--{name}", action=_Foreign, nargs=nargs, default=hidden, help=hidden)

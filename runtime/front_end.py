@@ -12,10 +12,11 @@ from typing import Any
 from distributed.errors import StartupError
 from launch.threads import in_thread
 from model_executor.phases import phase
-from runtime.cluster import choose_launcher
 from runtime.config import read_config, topology_of
 from runtime.dispatcher import Dispatcher
 from runtime.errors import RequestError
+from runtime.grammar.checking import GrammarThreads
+from runtime.launchers import choose_launcher
 from runtime.limits import RequestLimits
 from runtime.messages import RankOptions, Ready
 from runtime.metrics import Metrics
@@ -40,13 +41,14 @@ class FrontEnd:
         self.tokenizer: Tokenizer | None = None
         # Settled with the cause if the ranks fail, and with None when they were asked to stop.
         self.ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self.grammar_threads = GrammarThreads()
         self._unavailable: str | None = "the server is starting"
         self._draining = False
         self._calls = 0
         self._link: RankLink | None = None
         self._dispatcher: Dispatcher | None = None
         topology = topology_of(flags)
-        self._watchdog = Watchdog(topology.rank_count, flags.watchdog_timeout)
+        self._watchdog = Watchdog(topology.rank_count, flags.watchdog_timeout, flags.dist_timeout)
         self._launcher = choose_launcher(flags, topology, self._finish, self.drain)
         if flags.random_seed is None:  # Drawn here, so that `/server_info` can report it.
             flags.random_seed = random.getrandbits(32)
@@ -81,8 +83,13 @@ class FrontEnd:
             logger.info("Draining %d calls", self._calls)
             self._draining = True
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._finish(None)
+
+    def close(self) -> None:
+        """Stop, and block until the ranks have gone."""
+        self.stop()
+        self._launcher.wait()
 
     def require_ready(self) -> Dispatcher:
         if self._unavailable or self._dispatcher is None:
@@ -118,7 +125,7 @@ class FrontEnd:
             dist_timeout=flags.dist_timeout,
             time_collectives=flags.time_collectives,
         )
-        self._link = link = RankLink(config, self._launcher, self._watchdog)
+        self._link = link = RankLink(config, self._launcher, self._watchdog, self._finish)
         starting = asyncio.ensure_future(link.start(options))
         try:
             tokenizer = in_thread(load_tokenizer, flags, config.limits.context_length)

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from distributed.agreement import Agreement
 from distributed.transport import Outbox, wait_for_any
 from model_executor.deferred_sampling import Masks
 from model_executor.executor import Executor
 from model_executor.readback import PendingResult
 from runtime.follower import RankChannels
-from runtime.matchers import Matchers
+from runtime.grammar.matchers import Matchers
 from runtime.messages import (
     Abort,
     Compiled,
@@ -113,6 +115,9 @@ class Leader:
                 if message.flush_cache:
                     self._scheduler.flush_cache()
                 load = self._scheduler.load()
+                load = replace(
+                    load, num_waiting_reqs=load.num_waiting_reqs + self._matchers.waiting
+                )
                 self._front_end.send(Status(self._group, load, self._executor.counters()))
             case Vocabulary():
                 self._matchers.learn(message)

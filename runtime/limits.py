@@ -8,14 +8,15 @@ from msgspec.structs import replace
 
 from model_executor.models.spec import Canvas
 from runtime.errors import RequestError, no_tokenizer
+from runtime.read_rules import check_read
 from runtime.request import GenerationRequest, SeededRead
 from scheduler.requests import MAX_STOP_TOKEN_IDS, RequestSpec, Sampling
 
 GREEDY_BELOW = 1e-5
-MAX_READ_CANDIDATES = 128
 # In one call: tokens times the logprobs that each carries.
 MAX_PROMPT_LOGPROBS = 2**22
-MAX_OUTPUT_LOGPROBS = 2**25
+MAX_OUTPUT_LOGPROBS = 2**24
+MAX_CALL_BIASES = 2**19
 
 
 def check_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
@@ -24,6 +25,11 @@ def check_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
             raise RequestError(
                 f"token id {extreme} is outside the vocabulary, 0 to {vocab_size - 1}", field
             )
+
+
+def _check_total(count: int, most: int, things: str, field: str) -> None:
+    if count > most:
+        raise RequestError(f"{count} {things} exceed the {most} allowed a call", field)
 
 
 @dataclass(frozen=True)
@@ -41,24 +47,22 @@ class RequestLimits:
         self, requests: Sequence[GenerationRequest], first_id: int, seeds: random.Random
     ) -> list[RequestSpec]:
         """Each choice takes an id. Requests with one grammar get one key for it."""
-        specs, grammar_keys, prompt_logprobs, output_logprobs = [], dict[str, int](), 0, 0
+        names = requests[0].names
+        biases = sum(one.choices * len(one.steering.biases) for one in requests if one.steering)
+        _check_total(biases, MAX_CALL_BIASES, "biases", f"{names.sampling}logit_bias")
+        scores = sum(one.choices * one.prompt_logprobs for one in requests)
+        _check_total(scores, MAX_PROMPT_LOGPROBS, "logprobs", names.prompt)
+        specs, grammar_keys, output_logprobs = [], dict[str, int](), 0
         for request in requests:
             spec = self._check(request, first_id, seeds.getrandbits(64))
             if request.grammar is not None:
                 key = grammar_keys.setdefault(request.grammar.text, len(grammar_keys))
                 spec = replace(spec, grammar=key)
-            if query := spec.logprobs:
-                each, length = request.choices * query.width, len(spec.prompt_ids)
-                prompt_logprobs += each * max(length - (query.prompt_start or length), 0)
-                output_logprobs += each * spec.max_new_tokens
+            if spec.logprobs:
+                output_logprobs += request.choices * spec.logprobs.width * spec.max_new_tokens
             specs.append(spec)
             first_id += request.choices
-        for count, most, field in (
-            (prompt_logprobs, MAX_PROMPT_LOGPROBS, requests[0].names.prompt),
-            (output_logprobs, MAX_OUTPUT_LOGPROBS, requests[0].names.max_tokens),
-        ):
-            if count > most:
-                raise RequestError(f"{count} logprobs exceed the {most} allowed a call", field)
+        _check_total(output_logprobs, MAX_OUTPUT_LOGPROBS, "logprobs", names.max_tokens)
         return specs
 
     def _check(self, request: GenerationRequest, request_id: int, spare_seed: int) -> RequestSpec:
@@ -117,53 +121,10 @@ class RequestLimits:
 
     def _check_read(self, request: GenerationRequest, read: SeededRead) -> int:
         """Returns how many of the canvas's tokens are wanted."""
-        names, canvas = request.names, self.canvas
-        seed = f"{names.read}.diffusion_seed_canvas"
-        if canvas is None:
-            raise RequestError("reads need a diffusion model, and this one is causal", seed)
-        length, mask, wanted = canvas.length, canvas.mask_id, request.max_tokens or 0
-        candidates = request.logprobs.token_ids if request.logprobs else ()
-        greedy = "a read is greedy, so leave this unset"
-        rules = [
-            (
-                len(read.canvas) == length,
-                seed,
-                f"needs exactly {length} ids, not {len(read.canvas)}",
-            ),
-            (mask in read.canvas, seed, f"needs at least one mask, which is id {mask}"),
-            (
-                read.stated_length in (None, length),
-                f"{names.read}.diffusion_canvas_length",
-                f"must be {length}",
-            ),
-            (0 < wanted <= length, names.max_tokens, f"a read needs it set, to at most {length}"),
-            (not request.temperature, f"{names.sampling}temperature", "a read is greedy, so use 0"),
-            (request.top_p == 1, f"{names.sampling}top_p", greedy),
-            (request.top_k <= 0, f"{names.sampling}top_k", greedy),
-            (not request.min_p, f"{names.sampling}min_p", greedy),
-            (request.seed is None, names.seed, greedy),
-            (
-                not (request.steering and request.steering.biases),
-                f"{names.sampling}logit_bias",
-                greedy,
-            ),
-            (not request.grammar, request.grammar and request.grammar.field, greedy),
-            (not request.min_tokens, names.min_tokens, "a read does not stop early"),
-            (not request.stop, names.stop, "a read does not stop early"),
-            (not request.stop_token_ids, names.stop_token_ids, "a read does not stop early"),
-            (
-                len(candidates) <= MAX_READ_CANDIDATES,
-                names.logprob_token_ids,
-                f"a read takes at most {MAX_READ_CANDIDATES}",
-            ),
-            (mask not in candidates, names.logprob_token_ids, "the mask is not a candidate"),
-        ]
-        for holds, field, rule in rules:
-            if not holds:
-                raise RequestError(rule, field)
-        self._check_ids(read.canvas, seed)
-        self._room(request, at_least=length)
-        return wanted
+        check_read(request, read, self.canvas)
+        self._check_ids(read.canvas, f"{request.names.read}.diffusion_seed_canvas")
+        self._room(request, at_least=len(read.canvas))
+        return request.max_tokens or 0
 
     def _room(self, request: GenerationRequest, at_least: int) -> tuple[int, str]:
         """How many tokens fit after the prompt, and what sets that."""

@@ -121,7 +121,7 @@ class Ready(Message):
 class Heartbeat(Message):
     rank: int
     step: int
-    busy_seconds: float  # In that step. 0 when it is idle or still starting.
+    busy_seconds: float  # In that step. 0 when it is idle, or loading, which has no time limit.
     where: str
     waits_for_peers: bool
 

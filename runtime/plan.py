@@ -16,7 +16,7 @@ from graph_runner.plan import CapturePlan
 from model_executor.budget import RankBudget, estimate_budget
 from model_executor.config import ExecutorConfig
 from runtime.config import read_config, seats_of
-from runtime.flag_values import number, positive_int
+from runtime.flag_values import checked, positive_int
 from runtime.flags import build_parser, parse_flags
 from runtime.server_info import describe_plan
 from runtime.traffic import Fit, fit_traffic
@@ -29,7 +29,7 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json", action="store_true", help="print JSON instead of tables")
     group.add_argument(
         "--gpu-memory-gib",
-        type=number(float, "a positive number", lambda value: 0 < value < math.inf),
+        type=checked(float, "a positive number", lambda value: 0 < value < math.inf),
         default=H100_GIB,
         metavar="GIB",
         help="a card's memory as CUDA sees it (default: %(default)s, an 80 GB H100)",

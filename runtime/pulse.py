@@ -9,7 +9,7 @@ from types import FrameType
 
 from distributed.network import Contact
 from distributed.transport import Outbox
-from launch.terms import PACKAGES
+from launch.packages import SERVER_PACKAGES
 from runtime.messages import Heartbeat
 
 BEAT_SECONDS = 0.5
@@ -49,7 +49,7 @@ class Pulse:
 def own_innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of `frames` that is in this project's code, as `module.function`."""
     for frame, _ in frames:
-        if (module := frame.f_globals.get("__name__", "")).partition(".")[0] in PACKAGES:
+        if (module := frame.f_globals.get("__name__", "")).partition(".")[0] in SERVER_PACKAGES:
             return f"{module}.{frame.f_code.co_qualname}"
     return ""
 

@@ -47,9 +47,12 @@ def main(rank: int, contact: Contact) -> None:
             from runtime.leader import Leader
 
         with torch.inference_mode():
+            pulse.wake()
             site = open_site(setup.config, rank, rendezvous)
             collectives = time_collectives(site) if options.time_collectives else []
-            executor, page_count = start_executor(site, inbox.receive().checkpoints)
+            pulse.rest()
+            executor, page_count = start_executor(site, inbox.receive().checkpoints, pulse.wake)
+            pulse.rest()
             gc.freeze()  # Or a full collection would walk all of torch in the middle of a step.
             plans = list(executor.plans.values())
             front_end.send(Ready(rank, page_count, executor.resolved_flags(), plans, collectives))

@@ -40,13 +40,14 @@ SCRAPE_SECONDS = 0.25
 
 
 class RankLink:
-    """A failure goes to the launcher's `on_failure`, whose owner must then call `close`."""
+    """A failure goes to `on_failure`, whose owner must then call `close`."""
 
     def __init__(
         self,
         config: ExecutorConfig,
         launcher: Launcher,
         watchdog: Watchdog,
+        on_failure: Callable[[str], None],
     ) -> None:
         self.on_output: Callable[[NewTokens | GrammarFailed], None] = lambda _: None
         self.seats: list[Seat] = []
@@ -54,6 +55,7 @@ class RankLink:
         self._config = config
         self._launcher = launcher
         self._watchdog = watchdog
+        self._on_failure = on_failure
         self._closed = False
         self._inbox: Inbox[ToFrontEnd] | None = None
         self._outboxes: list[Outbox[ToRank]] = []
@@ -148,7 +150,7 @@ class RankLink:
             asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
             self._watchdog.tick()
             if verdict := self._watchdog.verdict():
-                self._launcher.on_failure(verdict)
+                self._on_failure(verdict)
 
     def _handle(self, message: ToFrontEnd) -> None:
         if isinstance(message, NewTokens | GrammarFailed):
@@ -161,6 +163,6 @@ class RankLink:
         elif isinstance(message, Profiled):
             self._answer(message.rank, message)
         elif isinstance(message, Failed):
-            self._launcher.on_failure(message.cause)
+            self._on_failure(message.cause)
         else:
             self._reports[type(message)].put_nowait(message)

@@ -56,3 +56,10 @@ class GenerationRequest:
     steering: Steering | None = None
     grammar: Grammar | None = None
     kept_ids: frozenset[int] = frozenset()  # Special tokens that a parser has to see.
+
+    @property
+    def prompt_logprobs(self) -> int:
+        """How many values each choice reports for the prompt."""
+        if self.logprobs is None or self.logprobs.prompt_start is None:
+            return 0
+        return max(len(self.prompt_ids) - self.logprobs.prompt_start, 0) * self.logprobs.width

@@ -12,11 +12,12 @@ from aiohttp import web
 
 from distributed.errors import StartupError
 from distributed.network import join_address
+from launch import ready_line
 from launch.dead_man import die_if_stalled
 from launch.worker_node import WorkerNode
 from runtime.api.http import build_app, build_probe_app
-from runtime.cluster import cluster_of
 from runtime.front_end import FrontEnd
+from runtime.launchers import cluster_of
 from runtime.watchdog import START_UP_ALLOWANCE
 
 logger = logging.getLogger(__name__)
@@ -33,11 +34,14 @@ async def serve(flags: Namespace) -> str | None:
             async with _listening(flags, build_probe_app(lambda: node.problem)):
                 return await _until_signalled(node.run(), node.drain)
         front_end = FrontEnd(flags)
-        async with _listening(flags, build_app(front_end)):
-            try:
-                return await _until_signalled(_lead(flags, front_end), front_end.drain)
-            finally:
-                front_end.close()
+        try:
+            async with _listening(flags, build_app(front_end)):
+                try:
+                    return await _until_signalled(_lead(flags, front_end), front_end.drain)
+                finally:
+                    front_end.stop()
+        finally:  # Only now, so that the clients' errors do not wait for it.
+            front_end.close()
     finally:
         dead_man.cancel()
 
@@ -47,7 +51,7 @@ async def _lead(flags: Namespace, front_end: FrontEnd) -> str | None:
         gc.freeze()  # Or a full collection would walk all of transformers in mid-stream.
         logger.setLevel(logging.INFO)  # At any level: scripts wait for this line.
         address = join_address(flags.host, flags.port)
-        logger.info("Serving %r at http://%s", front_end.model_name, address)
+        logger.info(ready_line.TEMPLATE, front_end.model_name, address)
     return await asyncio.shield(front_end.ended)
 
 

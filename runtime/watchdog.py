@@ -12,14 +12,17 @@ START_UP_ALLOWANCE = 10.0
 class Watchdog:
     """Silence is counted in ticks, so that a pause of this process blames no rank."""
 
-    def __init__(self, ranks: int, timeout: float) -> None:
+    def __init__(self, ranks: int, timeout: float, start_up_timeout: float) -> None:
         self.starting = True
         self._timeout = timeout
+        self._start_up_timeout = start_up_timeout
+        self._unheard = set(range(ranks))
         self._beats = [Heartbeat(rank, 0, 0, "", False) for rank in range(ranks)]
         self._silences = [0.0] * ranks
 
     def hear(self, beat: Heartbeat) -> None:
         self._beats[beat.rank], self._silences[beat.rank] = beat, 0
+        self._unheard.discard(beat.rank)
 
     def tick(self) -> None:
         self._silences = [silence + TICK_SECONDS for silence in self._silences]
@@ -30,7 +33,10 @@ class Watchdog:
 
     def verdict(self) -> str | None:
         """Why the ranks must be ended."""
-        fault = self._judge(self._timeout + START_UP_ALLOWANCE * self.starting, self._timeout)
+        if self.starting:
+            longest_stage = max(self._timeout, self._start_up_timeout)
+            return self._judge(self._timeout + START_UP_ALLOWANCE, longest_stage)
+        fault = self._judge(self._timeout, self._timeout)
         return fault and f"{fault}, past --watchdog-timeout {self._timeout:g}"
 
     def _judge(self, longest_silence: float, longest_step: float) -> str | None:
@@ -39,14 +45,16 @@ class Watchdog:
         # Its peers may have begun to wait for a frozen rank just before its last heartbeat was due.
         if silence > longest_silence or (slow and silence > longest_step / 2):
             when = "while starting" if self.starting else f"at step {self._beats[rank].step}"
-            return f"rank {rank} froze {when}, and has been silent for {silence:.0f} s"
+            never = "; it never reported, so it may be cut off" * (rank in self._unheard)
+            return f"rank {rank} froze {when}, and has been silent for {silence:.0f} s" + never
         if not slow:
             return None
         # Likewise, the rank that they wait for may have begun its step after them.
         busy = (beat for beat in self._beats if beat.busy_seconds > longest_step / 2)
         stuck = [beat for beat in busy if not beat.waits_for_peers] or slow
         return "; ".join(
-            f"rank {beat.rank} has been stuck in step {beat.step} for {beat.busy_seconds:.0f} s, "
-            f"in {beat.where}"
+            f"rank {beat.rank} has been stuck in "
+            f"{f'step {beat.step}' if beat.step else 'start-up'} "
+            f"for {beat.busy_seconds:.0f} s, in {beat.where}"
             for beat in stuck
         )

@@ -10,8 +10,8 @@ import msgspec
 from runtime.api.fields import TopLogprobs, parse_fields, require_tokenizer
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
 from runtime.api.reads import refuse_misplaced_read
+from runtime.api.structured import make_grammar
 from runtime.chat.deltas import as_delta, as_message
-from runtime.chat.grammars import call_grammar, think_first
 from runtime.chat.messages import (
     Message,
     Tool,
@@ -26,6 +26,7 @@ from runtime.chat.tool_formats import FORCED_CALLS
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation
+from runtime.grammar.sources import call_grammar, think_first
 from runtime.request import Grammar
 from runtime.text.tokenizer import Tokenizer
 
@@ -66,15 +67,28 @@ class ChatCall(OpenAICall):
     chunk_object = "chat.completion.chunk"
     default_max_tokens = None
     opening: ClassVar[dict[str, Any]] = {"delta": {"role": "assistant", "content": ""}}
-    new_parser: Callable[[], ReplyParser] | None = None  # If the reply is more than content.
+
+    def __init__(
+        self,
+        front_end: FrontEnd,
+        body: _Body,
+        prompt_ids: list[int],
+        grammar: Grammar | None,
+        new_parser: Callable[[], ReplyParser] | None,
+        kept_ids: frozenset[int],
+    ) -> None:
+        """`new_parser` is for a reply that is more than content."""
+        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        super().__init__(front_end, body, [prompt_ids], top_logprobs, grammar, kept_ids=kept_ids)
+        self._new_parser = new_parser
 
     def text_fields(self, text: str, generation: Generation, cursor: Cursor) -> dict[str, Any]:
-        if self.new_parser is None:
+        if self._new_parser is None:
             if self.stream:
                 return {"delta": {"content": text}}
             return {"message": {"role": "assistant", "content": text}}
         if cursor.parser is None:
-            cursor.parser, cursor.call_stem = self.new_parser(), uuid.uuid4().hex[:24]
+            cursor.parser, cursor.call_stem = self._new_parser(), uuid.uuid4().hex[:24]
         finish = generation.finish
         deltas = cursor.parser.feed(text) + (cursor.parser.finish() if finish else [])
         name, view = ("delta", as_delta) if self.stream else ("message", as_message)
@@ -101,16 +115,20 @@ async def prepare_chat(front_end: FrontEnd, fields: Mapping[str, Any]) -> ChatCa
     refuse_misplaced_read(fields, "vllm_xargs")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
-    tools, parallel = offered_tools(body.tools, body.tool_choice), body.parallel_tool_calls
+    tools, parallel = (
+        offered_tools(body.tools, body.tool_choice),
+        body.parallel_tool_calls is not False,
+    )
     size = len(msgspec.json.encode([body.messages, body.tools]))
     prompt, prompt_ids = await tokenizer.off_loop(body.render, tokenizer, tools, size=size)
 
     grammar, tool_format = await body.grammar(front_end), tokenizer.template.tool_format
     if tools and body.tool_choice not in (None, "auto"):
-        forced = await tokenizer.compile(
-            call_grammar, tools, body.tool_choice, parallel is not False
-        )
-        grammar, tool_format = Grammar(str(forced), "tool_choice"), FORCED_CALLS
+        if grammar:
+            raise RequestError("cannot be combined with a forced tool_choice", grammar.field)
+        forcing = tools, body.tool_choice, parallel
+        grammar = await make_grammar(front_end, "tool_choice", call_grammar, *forcing)
+        tool_format = FORCED_CALLS
     elif grammar or not tools:
         tool_format = None  # Or a structured answer could be read as a call.
     reasoning = tokenizer.template.reasoning_format
@@ -122,16 +140,9 @@ async def prepare_chat(front_end: FrontEnd, fields: Mapping[str, Any]) -> ChatCa
 
     markers = (marker for one in (reasoning, tool_format) if one for marker in one.markers)
     kept_ids = frozenset(tokenizer.added_ids[m] for m in markers if m in tokenizer.added_ids)
-    top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    call = ChatCall(front_end, body, [prompt_ids], top_logprobs, grammar, kept_ids=kept_ids)
+    opened, new_parser = bool(reasoning and reasoning.opened_by(prompt)), None
     if reasoning or tool_format:
-        opened = bool(reasoning and reasoning.opened_by(prompt))
-        call.new_parser = partial(
-            ReplyParser,
-            reasoning,
-            tool_format,
-            tools,
-            thinking_opened=opened,
-            parallel=parallel is not False,
+        new_parser = partial(
+            ReplyParser, reasoning, tool_format, tools, thinking_opened=opened, parallel=parallel
         )
-    return call
+    return ChatCall(front_end, body, prompt_ids, grammar, new_parser, kept_ids)

@@ -6,9 +6,12 @@ from typing import Any
 from runtime.api.fields import TopLogprobs, as_prompts, check_sequence_count, parse_fields, tokenize
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
 from runtime.api.reads import refuse_misplaced_read
+from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
 from runtime.generation import Generation
 from runtime.limits import check_ids
+from runtime.request import Grammar
+from runtime.text.tokenizer import MAX_CALL_TOKENS
 
 
 class _Body(OpenAIBody, kw_only=True):
@@ -22,19 +25,34 @@ class CompletionCall(OpenAICall):
     prompt_field = "prompt"
     response_object = chunk_object = "text_completion"
     default_max_tokens = 16
-    echoed: Sequence[str] = ()  # Each prompt's text, if the answers start with it.
+
+    def __init__(
+        self,
+        front_end: FrontEnd,
+        body: _Body,
+        prompts: Sequence[list[int]],
+        grammar: Grammar | None,
+        echoed: Sequence[str],
+    ) -> None:
+        """`echoed` has each prompt's text, if the answers start with it."""
+        super().__init__(front_end, body, prompts, body.logprobs, grammar, bool(body.echo))
+        self._echoed = echoed
+        self._hidden_ids: set[int] = set()
+        if front_end.tokenizer and body.skip_special_tokens is not False:
+            self._hidden_ids = front_end.tokenizer.special_ids
 
     def text_fields(self, text: str, generation: Generation, cursor: Cursor) -> dict[str, Any]:
-        if self.echoed and not cursor.has_begun:
-            text = self.echoed[generation.index // generation.request.choices] + text
+        if self._echoed and not cursor.has_begun:
+            text = self._echoed[generation.index // generation.request.choices] + text
         return {"text": text}
 
     def logprobs_field(self, tokens: list[ScoredToken], cursor: Cursor) -> dict[str, Any]:
         offsets = []
         for token in tokens:
             offsets.append(cursor.text_offset)
+            shown = b"" if token.id in self._hidden_ids else self.token_bytes(token.id)
             # Each character has one byte that does not continue another.
-            cursor.text_offset += sum(byte & 0xC0 != 0x80 for byte in self.token_bytes(token.id))
+            cursor.text_offset += sum(byte & 0xC0 != 0x80 for byte in shown)
         return {
             "tokens": [self.token_text(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
@@ -61,12 +79,12 @@ async def prepare_completion(front_end: FrontEnd, fields: Mapping[str, Any]) -> 
         await tokenize(front_end, prompts, "prompt"),
         await body.grammar(front_end),
     )
-    call = CompletionCall(front_end, body, prompt_ids, body.logprobs, grammar, bool(body.echo))
+    echoed: list[str] = []
     if body.echo and (tokenizer := front_end.tokenizer):
+        if sum(map(len, prompt_ids)) * (body.n or 1) > MAX_CALL_TOKENS:
+            raise RequestError(f"a call may echo {MAX_CALL_TOKENS} tokens", "echo")
         for ids in prompt_ids:
             check_ids(ids, front_end.config.target.spec.vocab_size, "prompt")
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        call.echoed = texts or await tokenizer.decode(
-            prompt_ids, body.skip_special_tokens is not False
-        )
-    return call
+        # From the ids, so that the offsets of the logprobs hold.
+        echoed = await tokenizer.decode(prompt_ids, body.skip_special_tokens is not False)
+    return CompletionCall(front_end, body, prompt_ids, grammar, echoed)

@@ -21,6 +21,7 @@ Natural = Annotated[int, Meta(ge=0)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=128)]
 LogprobIds = Annotated[list[int], Meta(max_length=256)]
 StopString = Annotated[str, Meta(max_length=1024)]
+Rid = Annotated[str, Meta(max_length=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)]
 Prompts = list[str] | list[list[int]]
@@ -31,21 +32,27 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 EMPTY: tuple[Any, ...] = (False, "", [], {})
 UNSUPPORTED: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(
-        """allowed_token_ids audio audio_data bad_words cache_salt chat_template
-        custom_logit_processor ebnf extra_key functions guided_choice guided_grammar guided_json
-        guided_regex image_data include_stop_str_in_output input_embeds lora_path priority
-        profile_by_stage record_shapes return_hidden_states return_routed_experts session_params
-        stop_regex structural_tag structured_outputs suffix use_beam_search video_data
-        with_stack""".split(),  # noqa: SIM905
+        """allowed_token_ids audio audio_data bad_words bootstrap_host bootstrap_port bootstrap_room
+        cache_salt chat_template custom_logit_processor custom_params ebnf extra_key functions
+        guided_choice guided_grammar guided_json guided_regex image_data include_stop_str_in_output
+        input_embeds lora_id lora_path merge_profiles priority profile_by_stage profile_prefix
+        record_shapes require_reasoning return_entropy return_hidden_states return_routed_experts
+        return_token_ids session_params stop_regex structural_tag structured_outputs suffix
+        truncate_prompt_tokens use_beam_search video_data with_stack""".split(),  # noqa: SIM905
         EMPTY,
     ),
     "best_of": (1,),
     "function_call": ("none", "auto"),
+    "data_parallel_rank": (),
+    "modalities": (["text"],),
     "prompt_logprobs": (),
+    "stream_interval": (1,),
+    "stream_reasoning": (True,),
 }
 # These are honoured on some routes, and refused as above on the others.
 ELSEWHERE: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(("chat_template_kwargs", "continue_final_message", "echo", "tools"), EMPTY),
+    "input_ids": (),
     "response_format": ({"type": "text"}, {}),
     "tool_choice": ("none", "auto"),
 }
@@ -97,13 +104,13 @@ class SamplingFields(msgspec.Struct, kw_only=True):
 def parse_fields(fields: Mapping[str, Any], shape: type[Body], prefix: str = "") -> Body:
     foreign = _foreign_fields(shape.__struct_fields__)
     for name in fields.keys() & foreign.keys():
-        if fields[name] is not None and fields[name] not in foreign[name]:
+        values = fields[name] if isinstance(fields[name], list) else [fields[name]]  # For a batch.
+        if fields[name] not in foreign[name] and any(value is not None for value in values):
             where = " here" if name in ELSEWHERE else ""
             raise RequestError(f"this field is not supported{where}", prefix + name)
+    own = {k: value for k, value in fields.items() if value is not None and k not in foreign}
     try:
-        return msgspec.convert(
-            {k: v for k, v in fields.items() if k not in foreign}, shape, str_keys=True
-        )
+        return msgspec.convert(own, shape, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         parts = [path.removesuffix("`"), *re.findall(r" field `(.*)`", problem)]

@@ -9,6 +9,7 @@ import msgspec
 from runtime.api.fields import (
     LogprobIds,
     Natural,
+    Rid,
     SamplingFields,
     TopLogprobs,
     as_prompts,
@@ -25,6 +26,7 @@ from runtime.request import FieldNames
 from scheduler.requests import LogprobQuery
 
 DEFAULT_MAX_NEW_TOKENS = 128
+MAX_GRAMMARS = 256
 PARAMS = "sampling_params."
 NAMES = FieldNames(
     prompt="",
@@ -50,7 +52,7 @@ class _PerPrompt(msgspec.Struct):
     """In a batch, each of these is one value for all the prompts, or a list of one for each."""
 
     sampling_params: Any = None
-    rid: str | None = None
+    rid: Rid | None = None
     return_logprob: bool | None = None
     logprob_start_len: int | None = None
     top_logprobs_num: TopLogprobs | None = None
@@ -84,7 +86,8 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
     parsed = {key: parse_fields(own, _SamplingParams, PARAMS) for key, own in distinct.items()}
     params = [parsed[id(own.sampling_params)] for own in settings]
     check_sequence_count(sum(own.n or 1 for own in params), PARAMS + "n")
-    names, requests, last_asked, grammar = NAMES._replace(prompt=field), [], None, None
+    names, requests = NAMES._replace(prompt=field), []
+    last_asked, grammar, changes = None, None, 0
     for ids, own, sampling in zip(
         await tokenize(front_end, prompts, field), settings, params, strict=True
     ):
@@ -92,6 +95,10 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
         if sampling.max_new_tokens == 0 and not (logprobs and logprobs.prompt_start):
             raise RequestError("must be at least 1, unless the prompt is scored", names.max_tokens)
         if (asked := (sampling.json_schema, sampling.regex)) != last_asked:
+            if (changes := changes + 1) > MAX_GRAMMARS:
+                raise RequestError(
+                    f"a call's grammar may change {MAX_GRAMMARS} times", "sampling_params"
+                )
             last_asked, grammar = asked, await compile_grammar(front_end, *asked, prefix=PARAMS)
         request = sampling.request(
             ids,

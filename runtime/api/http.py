@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from runtime.api.body import MAX_BODY_BYTES, read_body, read_json
 from runtime.api.call import Call
@@ -28,6 +29,8 @@ from runtime.systemone.schema import SchemaError
 PROBES = ("/health", "/health_generate", "/ready")
 # An answer with more logprobs than this is built beside the event loop.
 INLINE_LOGPROBS = 10_000
+MAX_CHUNK_LOGPROBS = 2**18
+LARGE_EVENT_BYTES = 4096
 Prepare = Callable[[FrontEnd, Mapping[str, Any]], Awaitable[Call]]
 Answer = Callable[[FrontEnd, Mapping[str, Any]], Awaitable[dict[str, Any]]]
 
@@ -47,7 +50,13 @@ def build_probe_app(problem: Callable[[], str | None]) -> web.Application:
 
 def build_app(front_end: FrontEnd) -> web.Application:
     app, operations = build_probe_app(lambda: front_end.problem), Operations(front_end)
-    generate, answer = partial(partial, _generate, front_end), partial(partial, _answer, front_end)
+
+    def generate(prepare: Prepare) -> Handler:
+        return partial(_generate, front_end, prepare)
+
+    def answer(function: Answer) -> Handler:
+        return partial(_answer, front_end, function)
+
     app.add_routes(
         [
             web.post("/v1/chat/completions", generate(prepare_chat)),
@@ -74,6 +83,10 @@ async def _generate(
     """A disconnect cancels this handler, and leaving `submit` then aborts its requests."""
     with front_end.accept_call():
         call = await prepare(front_end, await read_json(request))
+        if call.stream and any(one.prompt_logprobs > MAX_CHUNK_LOGPROBS for one in call.requests):
+            raise RequestError(
+                f"a streamed prompt may have {MAX_CHUNK_LOGPROBS} logprobs", "stream"
+            )
         with front_end.require_ready().submit(call.requests) as job:
             if call.stream:
                 return await _stream(request, call, job)
@@ -110,7 +123,9 @@ async def _stream(request: web.Request, call: Call, job: Job) -> web.StreamRespo
         await response.prepare(request)
         try:
             async for chunk in call.chunks(job):
-                await response.write(b"data: %b\n\n" % msgspec.json.encode(chunk))
+                await response.write(event := b"data: %b\n\n" % msgspec.json.encode(chunk))
+                if len(event) > LARGE_EVENT_BYTES:  # A write yields only to a full socket.
+                    await asyncio.sleep(0)
         except RequestError as error:
             await response.write(b"data: %b\n\n" % msgspec.json.encode(error_body(error)))
         await response.write_eof(b"data: [DONE]\n\n")

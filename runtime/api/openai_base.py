@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from runtime.api.fields import Count, LogprobIds, Natural, SamplingFields
+from runtime.api.fields import Count, LogprobIds, Natural, Rid, SamplingFields
 from runtime.api.reads import parse_read
 from runtime.api.structured import ResponseFormat, compile_grammar
 from runtime.chat.parser import ReplyParser
@@ -33,7 +34,8 @@ class OpenAIBody(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     logprob_token_ids: LogprobIds | None = None
-    rid: str | None = None
+    rid: Rid | None = None
+    routed_dp_rank: Natural | None = None
     return_tokens_as_token_ids: bool | None = None
     vllm_xargs: dict[str, Any] | None = None
     response_format: ResponseFormat | None = None
@@ -98,9 +100,7 @@ class OpenAICall:
         if (max_tokens := body.max_completion_tokens or body.max_tokens) == 0 and not echo:
             raise RequestError("must be at least 1, unless the prompt is echoed", limit_name)
         defaults = {} if read else front_end.config.target.spec.sampling_defaults
-        for name, value in defaults.items():
-            if getattr(body, name) is None:
-                setattr(body, name, value)
+        body = replace(body, **{k: v for k, v in defaults.items() if getattr(body, k) is None})
         self.requests = [
             body.request(
                 prompt_ids,
@@ -112,6 +112,7 @@ class OpenAICall:
                 seed=body.seed,
                 logprobs=logprobs,
                 read=read,
+                group=body.routed_dp_rank,
                 grammar=grammar,
                 kept_ids=kept_ids,
             )

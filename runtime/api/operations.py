@@ -41,6 +41,7 @@ class Operations:
     def descriptions(self) -> list[web.RouteDef]:
         return [
             web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._model),
             web.get("/v1/loads", self._loads),
             web.get("/metrics", self._metrics),
             *(web.get(f"/{get}server_info", self._server_info) for get in ("", "get_")),
@@ -59,15 +60,23 @@ class Operations:
             *(web.get(path, handler, allow_head=False) for path, handler in either.items()),
         ]
 
-    async def _models(self, _: web.Request) -> web.Response:
+    def _describe_model(self) -> dict[str, Any]:
         self._front_end.require_ready()
-        model = {
+        return {
             "id": self._front_end.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "lockstep",
             "max_model_len": self._front_end.config.limits.context_length,
         }
+
+    async def _model(self, request: web.Request) -> web.Response:
+        if request.match_info["name"] != self._front_end.model_name:
+            raise RequestError("no such model is served", status=404)
+        return json_response(self._describe_model())
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = self._describe_model()
         # System One's client reads `models`, and OpenAI's reads `data`.
         started = date.fromtimestamp(self._created).isoformat()
         listed = {"name": model["id"], "description": "Served by Lockstep", "release_date": started}

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import msgspec
 
 from runtime.api.fields import require_tokenizer
-from runtime.chat.grammars import check_size, json_grammar, regex_grammar
 from runtime.errors import RequestError
 from runtime.front_end import FrontEnd
+from runtime.grammar.sources import check_size, json_grammar, regex_grammar
 from runtime.request import Grammar
 
 Schema = dict[str, Any]
@@ -48,7 +48,15 @@ async def compile_grammar(
     if others:
         raise RequestError(f"cannot be combined with {name}", prefix + others[0])
     field = prefix + name
-    return Grammar(await require_tokenizer(front_end, field).compile(asked[name], field), field)
+    return await make_grammar(front_end, field, asked[name], field)
+
+
+async def make_grammar(
+    front_end: FrontEnd, field: str, make: Callable[..., str | None], *arguments: Any
+) -> Grammar:
+    if not require_tokenizer(front_end, field).as_json:
+        raise RequestError("needs a tokenizer with a tokenizer.json", field)
+    return Grammar(str(await front_end.grammar_threads.run(make, *arguments)), field)
 
 
 def _as_schema(schema: str | Schema | None, field: str) -> Schema | None:

@@ -1,1 +1,1 @@
-"""Conversations as text: messages in; reasoning, content and tool calls out; grammars."""
+"""Conversations as text: messages in; reasoning, content and tool calls out."""

@@ -128,7 +128,7 @@ _DEEPSEEK = ToolFormat(
     trailers=("```", _CALL_END, _CALLS_END),
     markers=(_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR),
 )
-# What `grammars.call_grammar` makes any model write: a JSON list of names with arguments.
+# What `call_grammar` makes any model write: a JSON list of names with arguments.
 FORCED_CALLS = ToolFormat(
     lambda reader, _: _read_json_call(reader, "["), bare_openers=("[", "{"), trailers=(",", "]")
 )

@@ -1,6 +1,7 @@
 """One generation's text, token by token. Streamed and unstreamed answers both come from here."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Container, Sequence
 
 from runtime.request import GenerationRequest
@@ -17,7 +18,8 @@ class TextStream:
     ) -> None:
         self.matched: str | None = None
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._initials = {stop[0] for stop in stops}
         self._keep_stop = keep_stop
         self._skipped = skipped
         self._decoder = _Utf8Decoder("replace")
@@ -42,7 +44,7 @@ class TextStream:
         if found and may_stop:
             end, start, self.matched = min(found)  # The first to be complete, however it was cut.
             return text[: end if self._keep_stop else start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = self._start_of_partial(text)
         self._held = text[safe:]
         return text[:safe]
 
@@ -51,12 +53,15 @@ class TextStream:
             "" if self.matched is not None else self._held + self._decoder.decode(b"", final=True)
         )
 
+    def _start_of_partial(self, text: str) -> int:
+        """Where the longest end of `text` starts that could still grow into a stop string.
 
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` starts that could still grow into `stop`."""
-    start = max(len(text) - len(stop) + 1, 0)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)
+        What it passes over is released, so each character is passed over only once.
+        """
+        for start, character in enumerate(text):
+            if character in self._initials:
+                end = text[start:]
+                following = bisect_right(self._stops, end)
+                if following < len(self._stops) and self._stops[following].startswith(end):
+                    return start
+        return len(text)

@@ -2,9 +2,8 @@
 
 import asyncio
 import re
-import threading
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any, TypeVar
 from distributed.errors import StartupError
 from model_executor.checkpoint import TOKENIZER_FILES, fetch
 from model_executor.phases import phase
-from runtime.chat.schema_limits import COMPILER_STACK_BYTES
 from runtime.errors import RequestError
 from runtime.text.template import ChatTemplate, TemplateOptions
 
@@ -23,7 +21,6 @@ CUT_TOKENS = 16  # More than cutting a text short can add.
 MAX_CALL_TOKENS = 2**22
 # Longer texts have a thread to themselves, so that short ones do not wait behind them.
 LONG_CHARACTERS = 2**17
-TEXTS_AT_ONCE = 64
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -91,21 +88,12 @@ class Tokenizer:
         # For llguidance, which needs a fast tokenizer.
         backend = getattr(inner, "backend_tokenizer", None)
         self.as_json: str = backend.to_str() if backend is not None else ""
-        self._short, self._long, self._compiler = (ThreadPoolExecutor(n) for n in (1, 1, 2))
+        self._short, self._long = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     async def off_loop(self, function: Callable[..., Result], *arguments: Any, size: int) -> Result:
         """Run something that encodes about `size` characters."""
         threads = self._long if size > LONG_CHARACTERS else self._short
         return await asyncio.wrap_future(threads.submit(function, *arguments))
-
-    async def compile(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Run something that compiles a grammar."""
-        if not self.as_json:
-            raise RequestError("structured output needs a tokenizer with a tokenizer.json")
-        usual = threading.stack_size(COMPILER_STACK_BYTES)  # For a thread that `submit` starts.
-        compiled = self._compiler.submit(function, *arguments)
-        threading.stack_size(usual)
-        return await asyncio.wrap_future(compiled)
 
     async def encode(
         self,
@@ -114,14 +102,17 @@ class Tokenizer:
         add_special_tokens: bool = True,
         must_fit: bool = True,
     ) -> list[list[int]]:
-        encoded: list[list[int]] = []
-        total = 0
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            part = texts[start : start + TEXTS_AT_ONCE]
-            arguments = part, field, add_special_tokens, must_fit
-            encoded += await self.off_loop(self._encode, *arguments, size=sum(map(len, part)))
-            if (total := total + sum(map(len, encoded[start:]))) > MAX_CALL_TOKENS:
+        size, encoded, total = sum(map(len, texts)), list[list[int]](), 0
+        most = MAX_CALL_TOKENS * (CHARACTERS_PER_TOKEN if must_fit else 1)
+        if size > most:
+            raise RequestError(f"a call's texts may have {most} characters", field)
+        for part in _in_parts(texts):  # One at a time, which bounds the tokenizer's own memory.
+            tokens = await self.off_loop(
+                self._encode, part, field, add_special_tokens, must_fit, size=size
+            )
+            if (total := total + sum(map(len, tokens))) > MAX_CALL_TOKENS:
                 raise RequestError(f"a call's texts may have {MAX_CALL_TOKENS} tokens", field)
+            encoded += tokens
         return encoded
 
     async def decode(self, sequences: Sequence[list[int]], skip_special: bool) -> list[str]:
@@ -157,11 +148,8 @@ class Tokenizer:
     def _encode(
         self, texts: Sequence[str], field: str, add_special_tokens: bool, must_fit: bool = True
     ) -> list[list[int]]:
-        for text in texts:
-            if must_fit:
-                self._refuse_if_overlong(text, field)
-            elif len(text) > MAX_CALL_TOKENS:
-                raise RequestError(f"a text may have {MAX_CALL_TOKENS} characters", field)
+        for text in texts if must_fit else ():
+            self._refuse_if_overlong(text, field)
         encoded = self._inner(list(texts), add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
 
@@ -203,3 +191,15 @@ class Tokenizer:
             if all(character in _BYTE_OF for character in name):
                 return bytes(_BYTE_OF[character] for character in name)
         return text.encode()
+
+
+def _in_parts(texts: Sequence[str]) -> Iterator[list[str]]:
+    part, size = list[str](), 0
+    for text in texts:
+        if part and size + len(text) > LONG_CHARACTERS:
+            yield part
+            part, size = [], 0
+        part.append(text)
+        size += len(text)
+    if part:
+        yield part

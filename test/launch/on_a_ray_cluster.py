@@ -9,12 +9,14 @@ import struct
 import subprocess
 import sys
 import tempfile
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
-from oracle import assert_matches, generate, random_prompts, within_seconds
-from server_process import Client, all_gone, endless_stream
+from oracle import assert_matches, generate, greedy, random_prompts, within_seconds
+from server_process import Client, all_gone, endless_stream, events
 
 DASHBOARD = "http://127.0.0.1:8265"
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -85,7 +87,12 @@ def test_jobs_coexist_and_each_leaves_nothing_behind(tiny):
     assert_matches(experts.model, prompts, generate(second_server, prompts, 8))
     assert ray_job("status", second).stdout == f"status: RUNNING\nurl: {second_server.url}\n"
 
-    assert ray_job("stop", first).stdout == "status: STOPPED\n"
+    body = {"input_ids": [[1]] * 100, "sampling_params": greedy(250), "stream": True}
+    draining = events(first_server.open("/generate", body))
+    with ThreadPoolExecutor(1) as pool:
+        last = pool.submit(deque, draining, 1)
+        assert ray_job("stop", first, RAY_ADDRESS="127.0.0.1:1").stdout == "status: STOPPED\n"
+    assert last.result()[0]["meta_info"]["completion_tokens"] == 250
     within_seconds(60, lambda: all_gone(first_ranks))
     assert len(listed("placement-groups", "CREATED")) == 1
     living = [actor for actor in listed("actors", "ALIVE") if actor["class_name"] == "LockstepRank"]

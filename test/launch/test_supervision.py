@@ -63,6 +63,8 @@ def test_ranks_sockets_and_clients_go_with_the_launcher(tiny, when, number, code
         stream = endless_stream(server.ready()) if when == "busy" else None
         ranks = started_ranks(server)
         sockets = Path(ranks[0].cmdline()[-2].removeprefix("ipc://")).parent
+        if stream and number == signal.SIGKILL:
+            ranks[1].suspend()
         server.process.send_signal(number)
         if stream and code:
             with pytest.raises(Exception, match=r"IncompleteRead|reset|without \[DONE\]"):
@@ -108,7 +110,8 @@ def test_a_prefill_that_outlasts_the_watchdog_is_healthy_and_sigterm_lets_it_fin
         for _ in range(20):
             server.call("/server_info")  # It is answered between two of the 30 chunks.
             assert server.health()[0] == 200
-        server.process.terminate()
+        for process in (*ranks, server.process):  # As a service manager does.
+            process.terminate()
         within_seconds(60, lambda: "shutting down" in server.health()[1])
         assert server.open("/generate", {"input_ids": [1]}).status == 503
         assert len(list(events(response))[-1]["output_ids"]) == 4
@@ -127,3 +130,10 @@ Kernels.sample = staticmethod(lambda logits, *more: sample(logits.roll(rank, 1),
     with Server(path, *CPU, "--tp", 2, *draft, env=patched_ranks(tmp_path, code)) as server:
         results = server.ready().generate(input_ids=[[1], [2, 3]], sampling_params=greedy(30))
         assert [len(result["output_ids"]) for result in results] == [30, 30]
+
+
+def test_a_rank_that_hangs_in_warm_up_is_named(tiny, tmp_path):
+    hanging = patched_ranks(tmp_path, SLOW_STEPS.format(rank=1, seconds=3600).replace("> 1", "> 0"))
+    flags = [*CPU, "--tp", 2, *WATCHDOG, "--dist-timeout", 8]
+    with Server(tiny("llama").path, *flags, env=hanging) as server:
+        assert server.failure().startswith("error: rank 1 has been stuck in start-up")

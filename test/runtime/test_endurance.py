@@ -1,9 +1,9 @@
 """Seeded floods of requests, good and bad, against one server with a draft."""
 
 import asyncio
-import json
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import psutil
@@ -86,12 +86,15 @@ def test_any_body_gets_a_2xx_or_a_4xx_and_leaves_a_neighbour_unchanged(server):
     neighbour = {"text": "once", "sampling_params": greedy(190), "stream": True}
     expected = list(events(server.open("/generate", neighbour)))[-1]["output_ids"]
 
+    flooding = True
+
+    def accompany():
+        outputs = []
+        while flooding:
+            outputs.append(list(events(server.open("/generate", neighbour)))[-1]["output_ids"])
+        return outputs
+
     async def send(session, rng):
-        if rng.random() < 0.005:
-            async with session.post("/generate", json=neighbour) as response:
-                last = (await response.read()).split(b"data: ")[-2]
-            assert json.loads(last)["output_ids"] == expected
-            return "neighbour"
         path = rng.choice([*ROUTES, *list(ROUTES)[:3] * 3])
         body, extras = ROUTES[path]
         body = body | dict(rng.sample(list(extras.items()), rng.randint(0, min(len(extras), 5))))
@@ -102,8 +105,14 @@ def test_any_body_gets_a_2xx_or_a_4xx_and_leaves_a_neighbour_unchanged(server):
         assert response.status < 500 and '"server_error"' not in text, (path, body, text)
         return response.status
 
-    outcomes = flood(server, send, 1500, 16)
-    assert outcomes.keys() == {200, 400, "neighbour"} and min(outcomes[200], outcomes[400]) > 300
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(accompany)
+        try:
+            outcomes = flood(server, send, 1500, 16)
+        finally:
+            flooding = False
+    assert outcomes.keys() == {200, 400} and min(outcomes.values()) > 300
+    assert beside.result() and all(output == expected for output in beside.result())
     assert "Traceback" not in server.log
 
 

@@ -13,7 +13,8 @@ tp: 4
 disable-radix-cache: yes
 trust-remote-code: false
 enable-lora: false
-json-model-override-args: {rope_scaling: {factor: 2.0}}
+json-model-override-args: {rope_scaling: {factor: 2.0}, rms_norm_eps: 1e-5}
+stream-output: false
 """
 
 
@@ -24,14 +25,17 @@ def test_a_config_file_keeps_values_as_written_and_yields_to_the_command_line(tm
     assert (flags.served_model_name, flags.api_key, flags.graph_backend) == ("1.10", "0755", "off")
     assert (flags.tp_size, flags.cuda_graph_bs) == (2, [1, 2])
     assert (flags.disable_radix_cache, flags.trust_remote_code) == (True, False)
-    assert flags.json_model_override_args == {"rope_scaling": {"factor": 2.0}}
+    assert flags.json_model_override_args == {"rope_scaling": {"factor": 2.0}, "rms_norm_eps": 1e-5}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("tp-size: 2\ntp_size: 4", "line 2 cannot set 'tp_size' again"),
-        ("tp-sise: 2", "--tp-sise"),
+        ("tp-sise: 2", "line 1 names no flag"),
+        ("tp: 2\ntp-size: 4", "line 2 cannot set"),
+        ("api-key: ", "blank"),
+        ("admin-api-key: #Xy7k", "blank"),
         ("tp-size: two", "expected a positive integer"),
         ("- tp-size", "`flag: value` lines"),
         ("tp-size: [", "line 1"),

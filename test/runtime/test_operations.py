@@ -154,8 +154,9 @@ def test_echo_scores_the_prompt_alike_streamed_and_not(server, talker):
         (b'{"input_ids":[' + b"1," * limits.MAX_VALUES + b"1,1]}", "values"),
         (b'{"a":[' + b"[]," * limits.MAX_KEYS_AND_CONTAINERS + b"[]]}", "keys, lists and objects"),
         (b'{"text":"\\\\\\"' + b"[," * limits.MAX_VALUES + b'"}', "cannot fit the context"),
+        (b'{"text":"a","rid":"' + b"r" * 257 + b'"}', "length <= 256"),
     ],
-    ids=["depth", "values", "containers", "marks in a string"],
+    ids=["depth", "values", "containers", "marks in a string", "rid"],
 )
 def test_a_body_past_a_limit_is_refused_by_it(server, body, cause):
     with server.open("/generate", body) as response:

@@ -141,6 +141,10 @@ def test_a_grammar_holds_against_a_bias_and_leaves_its_neighbour_alone(engine, t
     assert is_clean(engine.server_info())
 
 
+def test_a_grammars_text_may_spell_an_added_token(engine):
+    assert engine.generate("a", {"regex": "<eos><think>ok"})["text"] == "<eos><think>ok"
+
+
 def test_a_draft_is_still_accepted_within_a_grammar(engine):
     if not engine.server_info()["speculative_num_steps"]:
         pytest.skip("this engine has no draft")

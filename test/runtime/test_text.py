@@ -80,3 +80,17 @@ def test_text_ends_at_the_first_complete_stop_however_it_is_cut(
             if ending := [stop for stop in stops if text[:end].endswith(stop)]:
                 expected = text[: end if keep_stop else end - max(map(len, ending))]
         assert "".join(pieces(tokenizer, ids, stops, keep_stop)) == expected
+
+
+def test_text_is_held_back_only_while_it_could_become_a_stop_string(tokenizer, smollm_tokenizer):
+    rng, letters = random.Random(0), {c: smollm_tokenizer.encode(c)[0] for c in "ab"}
+    for _ in range(300):
+        stops = ["".join(rng.choices("ab", k=rng.randint(3, 7))) for _ in range(3)]
+        stream, text, released = TextStream(tokenizer, stops, True, ()), "", ""
+        while not stream.matched and len(text) < 30:
+            text += rng.choice("ab")
+            released += stream.add(letters[text[-1]])
+            ends = (text[start:] for start in range(len(text) + 1))
+            held = next(end for end in ends if any(stop.startswith(end) for stop in stops))
+            assert bool(stream.matched) == any(stop in text for stop in stops)
+            assert released == (text if stream.matched else text.removesuffix(held))

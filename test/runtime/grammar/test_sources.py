@@ -11,19 +11,19 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from runtime.chat.deltas import as_message
-from runtime.chat.grammars import (
+from runtime.chat.messages import Function, Tool
+from runtime.chat.parser import ReplyParser
+from runtime.chat.reasoning import REASONING_FORMATS
+from runtime.chat.tool_formats import FORCED_CALLS
+from runtime.errors import RequestError
+from runtime.grammar.schema_limits import MAX_REFERENCE_LEVELS
+from runtime.grammar.sources import (
     MAX_GRAMMAR_CHARACTERS,
     call_grammar,
     json_grammar,
     regex_grammar,
     think_first,
 )
-from runtime.chat.messages import Function, Tool
-from runtime.chat.parser import ReplyParser
-from runtime.chat.reasoning import REASONING_FORMATS
-from runtime.chat.schema_limits import MAX_REFERENCE_LEVELS
-from runtime.chat.tool_formats import FORCED_CALLS
-from runtime.errors import RequestError
 
 THINK = REASONING_FORMATS["qwen3"]
 
@@ -257,7 +257,7 @@ def test_the_constraint_starts_after_the_thinking(vocabulary, grammar, answer):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    code = "import sys, runtime.chat.grammars, runtime.chat.parser; print(*sys.modules)"
+    code = "import sys, runtime.grammar.sources, runtime.chat.parser; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "runtime.chat.tool_formats" in loaded
     assert not {"torch", "aiohttp", "transformers", "llguidance"} & set(loaded)

@@ -13,7 +13,7 @@ from llguidance.numpy import (
 from distributed.network import Network
 from distributed.transport import Outbox
 from model_executor.deferred_sampling import Masks, allow_all
-from runtime.chat.schema_limits import COMPILER_STACK_BYTES
+from runtime.grammar.schema_limits import COMPILER_STACK_BYTES
 from runtime.messages import Compiled, Vocabulary
 from scheduler.requests import Progress, RequestSpec
 from scheduler.step_plan import Deferral
@@ -29,10 +29,16 @@ class Matchers:
         self._leader = Outbox[Compiled](network.secret, inbox_address)  # The compiler thread's.
         self._compiler = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         self._compiling: dict[int, tuple[RequestSpec, Future[LLMatcher]]] = {}
+        self._wanted_by: dict[Future[LLMatcher], int] = {}
         # Until its first mask, a request shares the compiled matcher with others of its call.
         self._unstarted: dict[int, LLMatcher] = {}
         self._started: dict[int, LLMatcher] = {}
         self._failures: list[tuple[int, str]] = []
+
+    @property
+    def waiting(self) -> int:
+        """Requests whose grammar is still being compiled."""
+        return len(self._compiling)
 
     def learn(self, vocabulary: Vocabulary) -> None:
         """It comes before the first grammar, and not at all if there is none."""
@@ -45,11 +51,12 @@ class Matchers:
     def compile(self, grammar: str, specs: Sequence[RequestSpec]) -> None:
         compiled = self._compiler.submit(self._compile, grammar)
         self._compiling |= {spec.id: (spec, compiled) for spec in specs}
+        self._wanted_by[compiled] = len(specs)
         self._compiler.submit(self._leader.send, Compiled())
 
     def take_compiled(self) -> Iterator[RequestSpec]:
         for spec, compiled in [entry for entry in self._compiling.values() if entry[1].done()]:
-            del self._compiling[spec.id]
+            self.forget(spec.id)
             if error := compiled.exception() or compiled.result().get_error():
                 self._failures.append((spec.id, str(error)))
             else:
@@ -62,7 +69,12 @@ class Matchers:
         return failures
 
     def forget(self, request_id: int) -> None:
-        for held in (self._compiling, self._unstarted, self._started):
+        if entry := self._compiling.pop(request_id, None):
+            self._wanted_by[compiled := entry[1]] -= 1
+            if not self._wanted_by[compiled]:
+                del self._wanted_by[compiled]
+                compiled.cancel()
+        for held in (self._unstarted, self._started):
             held.pop(request_id, None)
 
     def consume(self, progress: Sequence[Progress]) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 from runtime.chat.messages import Function, Tool, ToolChoice
 from runtime.chat.reasoning import ReasoningFormat
-from runtime.chat.schema_limits import check_regex, check_schema
 from runtime.errors import RequestError
+from runtime.grammar.schema_limits import check_regex, check_schema
 
 MAX_GRAMMAR_CHARACTERS = 2**18
-_START = "start: answer\n"
+# Forced text would be tokenised with added tokens such as <think>, which no grammar's text matches.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_START = _OPTIONS + "start: answer\n"
 # Between two JSON tokens: a space, or one line break and an indent. Unbounded, it never has to end.
 _JSON_GAP = r"\x20|\n[\x20\t]{0,32}"
 _NO_PARAMETERS = {"additionalProperties": False}
@@ -70,7 +72,7 @@ def think_first(
         thought += f" | TEXT <[{added_ids[reasoning.end]}]>"
     opening = "thought" if reasoning.opened_by(prompt) else f"(({start}) thought)?"
     return (
-        f"start: {opening} answer\n"
+        f"{_OPTIONS}start: {opening} answer\n"
         f"thought: ({thought}) /\\n{{1,2}}/?\n"
         f"up_to_spelled_end[lazy]: TEXT {_literal(reasoning.end)}\n"
         "TEXT: /(?s:.*)/\n" + grammar.removeprefix(_START)

@@ -9,10 +9,10 @@ from pathlib import Path
 from distributed.errors import StartupError
 from distributed.network import split_address
 from distributed.topology import Topology
+from launch.cluster import Cluster
 from launch.head_node import HeadLauncher
 from launch.launcher import Launcher
 from launch.local import LocalLauncher
-from launch.node_messages import Cluster
 from launch.terms import software_terms
 from runtime.config import seats_of, topology_of
 from runtime.flags import KEY_FLAGS
@@ -21,7 +21,7 @@ SECRET_VARIABLE = "LOCKSTEP_SECRET"
 SHORTEST_SECRET = 16
 # Nodes may differ in these. Keys are among them, so that no refusal can show one.
 NODE_FLAGS = (
-    *("node_rank", "host", "port", "log_level", "config"),
+    *("node_rank", "host", "port", "log_level", "config", "time_collectives"),
     *("dist_init_addr", "dist_secret_file", "dist_timeout", *KEY_FLAGS),
 )
 

@@ -1,0 +1,28 @@
+"""Several nodes, as each of them is told about the whole."""
+
+import asyncio
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from launch.launcher import Seat
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """As one node sees it. `host` and `port` are where node 0 waits for the others."""
+
+    host: str
+    port: int
+    secret: str = field(repr=False)
+    timeout: float
+    seats: list[Seat]
+    terms: Mapping[str, str]
+
+    def ranks_on(self, node: int) -> list[int]:
+        return [rank for rank, seat in enumerate(self.seats) if seat.node == node]
+
+    async def resolve_host(self) -> str:
+        loop = asyncio.get_running_loop()
+        found = await loop.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        return str(min(found)[4][0])  # The same on every node, and IPv4 if there is one.
