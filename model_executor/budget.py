@@ -8,16 +8,16 @@ from model_executor.config import ExecutorConfig
 from model_executor.models.sizes import activation_values, conv_state_shape, weight_bytes
 
 MIB = 2**20
-SCORED_ROWS = 128  # Prompt tokens whose logits are held at once.
+COPIED_ROWS = 128  # Of the logits, at once, for logprobs or deferred draws.
 HISTORY_BYTES = 4  # The id of each cached token.
 PEAK_FRACTION = 0.9  # Of the card, with everything counted.
 # Kernels that load later, and fragmentation.
-MARGIN_BYTES = 192 * MIB
+MARGIN_BYTES = 96 * MIB
 # Allowances. The totals that they give were checked against one rank's real pool on an H100.
 # The driver's own memory for one layer of one graph.
 GRAPH_BYTES_PER_LAYER = MIB // 16
 # The CUDA context with cuBLAS and FlashInfer.
-CONTEXT_BYTES = 800 * MIB
+CONTEXT_BYTES = 600 * MIB
 # One NCCL communicator. This one is a guess that no measurement has checked.
 COMMUNICATOR_BYTES = 300 * MIB
 
@@ -92,8 +92,8 @@ def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget
     eager_logits = sampled * vocab_size * 4 if sampled > config.logits_rows() else 0
     communicators = (topology.tp_size > 1) + (1 < topology.attn_tp_size < topology.tp_size)
 
-    # A deferred draw copies its logits, after the forward has freed its own memory.
-    scratch = max(activations * size, max(sampled, SCORED_ROWS) * vocab_size * 4)
+    # Logits are copied after the forward has freed its own memory.
+    scratch = max(activations * size, COPIED_ROWS * vocab_size * 4)
     overhead = rotary + scratch + eager_logits + bytes_needed_later(config, rank)
     overhead += CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES
     used = weights + states + logits + workspaces + overhead

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from distributed.topology import ceil_div
+from model_executor.budget import COPIED_ROWS
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.rank_model import Sampled
 from model_executor.readback import PendingResult
@@ -52,6 +53,21 @@ def draw_deferred(
     masks: Masks,
 ) -> None:
     """Replace their tokens in `sampled`, and confirm them."""
+    at_once = COPIED_ROWS // deferrals[0].count  # The first has the most.
+    for start in range(0, len(deferrals), at_once):
+        part = deferrals[start : start + at_once]
+        masked = sum(one.count for one in part if one.grammar is not None)
+        _draw(kernels, table, sampled, part, masks[:masked])
+        masks = masks[masked:]
+
+
+def _draw(
+    kernels: Kernels,
+    table: RequestTable,
+    sampled: Sampled,
+    deferrals: Sequence[Deferral],
+    masks: Masks,
+) -> None:
     counts = [one.count for one in deferrals]
     is_masked = np.repeat([one.grammar is not None for one in deferrals], counts)
     indices, mask_indices, bits = upload(

@@ -1,6 +1,5 @@
 """Takes this rank's device, and joins its peers."""
 
-import ctypes
 import os
 import uuid
 from importlib.util import find_spec
@@ -12,13 +11,12 @@ import torch
 from distributed.collectives import ProcessGroups, form_groups, join_ranks
 from distributed.errors import StartupError
 from distributed.network import Rendezvous
+from model_executor.card import release_stack_reserve
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.invariant import InvariantKernels
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.phases import phase
 from model_executor.splitting import nearest_workable
-
-CU_LIMIT_STACK_SIZE = 0
 
 
 class Site(NamedTuple):
@@ -86,20 +84,10 @@ def _activate(device: torch.device, sharers: int, invariant: bool) -> Kernels:
             )
     torch.set_num_threads(1)
     torch.cuda.set_device(device)
-    _release_stack_reserve()
+    release_stack_reserve()
     # The default stream cannot be captured, and a second stream would cost cuBLAS a workspace.
     torch.cuda.set_stream(torch.cuda.Stream(device))
     from model_executor.kernels.triton.invariant import InvariantTritonKernels
     from model_executor.kernels.triton.suite import TritonKernels
 
     return InvariantTritonKernels() if invariant else TritonKernels()
-
-
-def _release_stack_reserve() -> None:
-    """CUDA sets 1 KiB of stack aside for every thread that the card can hold: 264 MiB on an H100.
-
-    Few kernels use any, and the driver grows it again for one that does.
-    """
-    torch.cuda.synchronize()  # Makes the context.
-    if status := ctypes.CDLL("libcuda.so.1").cuCtxSetLimit(CU_LIMIT_STACK_SIZE, ctypes.c_size_t(0)):
-        raise StartupError(f"cuCtxSetLimit failed with CUDA error {status}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from model_executor.budget import SCORED_ROWS
+from model_executor.budget import COPIED_ROWS
 from scheduler.config import SchedulerConfig
 from scheduler.requests import LogprobQuery
 from scheduler.step_plan import PADDING_ROW, Deferral, PrefillChunk, Scoring, StepPlan
@@ -30,7 +30,7 @@ def dummy_step(limits: SchedulerConfig, tokens: int, decodes: int, prefix: int =
     room = limits.max_running_requests - decodes
     chunks = [replace(chunk, samples=index < room) for index, chunk in enumerate(chunks)]
     if chunks:
-        scoring = Scoring(0, chunks[0].token_ids[:SCORED_ROWS], EVERY_KIND)
+        scoring = Scoring(0, chunks[0].token_ids[:COPIED_ROWS], EVERY_KIND)
         chunks[0] = replace(chunks[0], scoring=scoring)
     width = limits.rows_per_request
     deferrals = [Deferral(PADDING_ROW, index, width, None) for index in range(0, sampled, width)]

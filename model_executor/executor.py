@@ -10,7 +10,7 @@ from distributed.agreement import StepNeed
 from distributed.collectives import ProcessGroups
 from graph_runner.breaks import CaptureBackend
 from graph_runner.plan import RunnerCounters
-from model_executor.budget import SCORED_ROWS
+from model_executor.budget import COPIED_ROWS
 from model_executor.canvas import read_canvas
 from model_executor.config import ExecutorConfig
 from model_executor.decode_pass import DecodePass, Forward
@@ -128,8 +128,8 @@ class Executor:
         first = len(plan.decode_rows) * self._width
         for chunk in plan.chunks:
             if scoring := chunk.scoring:
-                for start in range(0, len(scoring.next_ids), SCORED_ROWS):
-                    next_ids = scoring.next_ids[start : start + SCORED_ROWS]
+                for start in range(0, len(scoring.next_ids), COPIED_ROWS):
+                    next_ids = scoring.next_ids[start : start + COPIED_ROWS]
                     logits = self._target.logits(
                         hidden[first + scoring.offset + start :][: len(next_ids)]
                     )

@@ -6,9 +6,11 @@ import torch
 
 from distributed.errors import StartupError
 from model_executor.budget import PEAK_FRACTION, bytes_needed_later, pages_in
+from model_executor.card import card_bytes
 from model_executor.devices import Site
 from model_executor.phases import gib
 
+FRAGMENTATION = 1.1
 CPU_FRACTION = 0.25  # Of the machine's memory that the weights leave.
 
 
@@ -31,13 +33,21 @@ def count_pages(site: Site, static_bytes: int) -> int:
     return min(counts[member] for member in members)
 
 
+def consolidate_cache() -> None:
+    """Trade the allocator's odd blocks for one that holds the most that a step has needed."""
+    needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    torch.empty(int(needed * FRAGMENTATION), dtype=torch.uint8, device="cuda")
+
+
 def _cuda_budget(site: Site, static_bytes: int) -> int:
     # The allocator still holds the largest step's activations, so they count as used.
-    free, total = torch.cuda.mem_get_info()
+    free, usable = torch.cuda.mem_get_info()
+    total = card_bytes()
     config, sharers = site.config, site.sharers
     later = bytes_needed_later(config, site.rank)
     if config.mem_fraction_static is None:
-        return int(free - (1 - PEAK_FRACTION) * total) // sharers - later
+        return int(PEAK_FRACTION * total - (usable - free)) // sharers - later
     budget = int(config.mem_fraction_static * total) // sharers - static_bytes
     if budget > (room := free // sharers - later):
         most = (room + static_bytes) * sharers / total

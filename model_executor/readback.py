@@ -7,12 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from model_executor.budget import COPIED_ROWS
 from model_executor.upload import upload
 from scheduler.requests import LogprobQuery, TokenLogprobs
 from scheduler.step_plan import StepResult
-
-# Logprobs are taken this many rows at a time, which bounds the copies of the logits.
-LOGPROB_ROWS = 32
 
 
 class _Logprobs(NamedTuple):
@@ -45,7 +43,8 @@ class PendingResult:
         first = sum(map(len, self._sampled))
         self._sampled.append(_to_host(sampled))
         own = (index for index in self._queries if first <= index < first + len(sampled))
-        while indices := list(islice(own, LOGPROB_ROWS)):
+        # These rows are copied twice: to gather them, and for the softmax.
+        while indices := list(islice(own, COPIED_ROWS // 2)):
             (rows,) = upload(logits.device, [index - first for index in indices])
             token_ids = sampled.index_select(0, rows).clamp(min=0)
             queries = [self._queries[index] for index in indices]

@@ -14,7 +14,7 @@ from model_executor.devices import Site
 from model_executor.dummy_steps import dummy_step, warm_up_steps
 from model_executor.executor import Executor
 from model_executor.layers.decoder import Decoder
-from model_executor.memory import count_pages
+from model_executor.memory import consolidate_cache, count_pages
 from model_executor.phases import Phase, gib, phase
 from model_executor.weights import Weights
 from scheduler.step_plan import StepPlan
@@ -47,9 +47,12 @@ def start_executor(
     if config.device == "cuda":
         prefix = 2 * max(model.attention.round_keys for model in executor.models)
         steps = list(warm_up_steps(config.limits, prefix))
+        torch.cuda.reset_peak_memory_stats()
         _compile(site, executor, decoders, steps)
     with _allocating("Warming up", SMALLER_STEPS) as current:
         current.status = f"prefill attention: {executor.models[0].attention.prefill_backend}"
+        if config.device == "cuda":
+            consolidate_cache()
         _warm_up(site, executor, steps)
 
     with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:

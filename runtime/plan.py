@@ -21,7 +21,7 @@ from runtime.flags import build_parser, parse_flags
 from runtime.server_info import describe_plan
 from runtime.traffic import Fit, fit_traffic
 
-H100_GIB = 79.2
+H100_GIB = 79.6
 
 
 def _add_own_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> None:
         type=checked(float, "a positive number", lambda value: 0 < value < math.inf),
         default=H100_GIB,
         metavar="GIB",
-        help="a card's memory as CUDA sees it (default: %(default)s, an 80 GB H100)",
+        help="a card's memory as nvidia-smi shows it (default: %(default)s, an 80 GB H100)",
     )
     group.add_argument(
         "--from-traffic",

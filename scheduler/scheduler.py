@@ -102,10 +102,14 @@ class Scheduler:
         """The next step, which the caller must run and `complete`, or None if nothing can run."""
         plan = StepPlan()
         outputs = Outputs()
-        prefilling = self._plan_decodes(plan, outputs)
+        decoding, prefilling = self._reserve_decodes(plan)
+        # Longest first, so that attention does not end with the device waiting on one request.
+        for request in sorted(decoding, key=lambda one: len(one.pages), reverse=True):
+            plan.decode_rows.append(request.row)
+            outputs.add(request, self._config.rows_per_request)
         budget = self._config.prefill_budget(len(plan.decode_rows))
-        while budget and (request := prefilling.pop(0) if prefilling else self._admit(plan)):
-            budget -= self._plan_chunk(request, budget, plan, outputs)
+        while budget and (due := prefilling.pop(0) if prefilling else self._admit(plan)):
+            budget -= self._plan_chunk(due, budget, plan, outputs)
         self._is_full = bool(budget and self._waiting)
         self._snapshots.end_step()
         if self._config.max_canvases:
@@ -160,9 +164,9 @@ class Scheduler:
             progress.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         return progress
 
-    def _plan_decodes(self, plan: StepPlan, outputs: Outputs) -> list[Request]:
-        """Give each decoding request a step. Returns the requests that are still prefilling."""
-        prefilling = []
+    def _reserve_decodes(self, plan: StepPlan) -> tuple[list[Request], list[Request]]:
+        """The requests that decode in this step, with pages for it, and those still prefilling."""
+        decoding, prefilling = list[Request](), list[Request]()
         page_size, width = self._config.page_size, self._config.rows_per_request
         for request in list(self._running.values()):
             if request.row == PADDING_ROW:
@@ -177,14 +181,13 @@ class Scheduler:
             slots = min(known + (request.unconfirmed + 1) * width, request.max_length) - 1
             while slots > len(request.pages) * page_size:
                 if not self._make_room_for(request, plan):
-                    return prefilling
+                    return decoding, prefilling
                 request.pages += self._cache.allocate(1)
                 plan.new_pages.append(
                     NewPage(request.row, len(request.pages) - 1, request.pages[-1])
                 )
-            plan.decode_rows.append(request.row)
-            outputs.add(request, width)
-        return prefilling
+            decoding.append(request)
+        return decoding, prefilling
 
     def _plan_reads(self, plan: StepPlan, outputs: Outputs) -> None:
         """Read the oldest canvases whose prompts are in the cache by the end of this step."""

@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 # Tests run several rank processes on few cores, where extra threads only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 HAS_GPU = torch.cuda.device_count() > 0
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -8,25 +8,32 @@ import triton.language as tl
 from torch import Tensor
 
 from model_executor.kernels.triton.activation import silu_and_mul
+from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
-MOST_ROWS = 16
+FEW_ROWS = 16
+MOST_GATED_ROWS = 128
 
 
 class Tiling(NamedTuple):
     outputs: int
     inputs: int
+    stages: int = 4
 
 
-def choose_tiling(x: Tensor, outputs: int) -> Tiling | None:
+def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
     """As measured within whole decode steps on an H100. None where cuBLAS is as fast.
 
     cuBLAS wins on deep, narrow matrices by splitting the inputs, which this kernel does not.
     """
     rows, inputs = x.shape
-    if rows > MOST_ROWS or x.element_size() != 2 or not OVERLAP:
+    if rows > (MOST_GATED_ROWS if gated else FEW_ROWS) or x.element_size() != 2 or not OVERLAP:
         return None
-    if 5120 <= outputs <= 16384 and inputs <= 4096:
+    if rows > FEW_ROWS:
+        if not (12288 <= outputs <= 16384 and inputs <= 4096):
+            return None
+        tiling = Tiling(64, 128, stages=3)
+    elif 5120 <= outputs <= 16384 and inputs <= 4096:
         tiling = Tiling(64, 128)
     elif 2560 <= outputs < 5120 and inputs <= 2048:
         tiling = Tiling(32, 256)
@@ -63,8 +70,9 @@ def _skinny_product(
 def _launch(x: Tensor, weight: Tensor, out: Tensor, tiling: Tiling, gated: bool) -> Tensor:
     outputs = out.shape[1]
     _skinny_product[(outputs // tiling.outputs,)](
-        x, weight, out, len(x), x.stride(0), outputs, x.shape[1], gated, MOST_ROWS, *tiling,
-        num_stages=4, launch_pdl=OVERLAP,
+        x, weight, out, len(x), x.stride(0), outputs, x.shape[1], gated,
+        block_for(len(x), at_least=FEW_ROWS), tiling.outputs, tiling.inputs,
+        num_stages=tiling.stages, launch_pdl=OVERLAP,
     )  # fmt: skip
     return out
 
@@ -74,7 +82,7 @@ def linear(
 ) -> Tensor:
     if bias is not None:
         return torch.addmm(bias, x, weight.T, out=out)
-    if weight.is_contiguous() and (tiling := choose_tiling(x, len(weight))):
+    if weight.is_contiguous() and (tiling := choose_tiling(x, len(weight), gated=False)):
         out = x.new_empty(len(x), len(weight)) if out is None else out
         return _launch(x, weight, out, tiling, gated=False)
     if out is not None and out.dtype != x.dtype:
@@ -84,6 +92,6 @@ def linear(
 
 def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
     width = len(gate_up) // 2
-    if tiling := choose_tiling(x, width):
+    if tiling := choose_tiling(x, width, gated=True):
         return _launch(x, gate_up, x.new_empty(len(x), width), tiling, gated=True)
     return silu_and_mul(torch.mm(x, gate_up.T))

@@ -29,6 +29,7 @@ from model_executor.kv_cache import LayerCache
 # Wider causal tiles are prefill, which has enough programs without cutting its keys.
 WIDEST_SPLIT_TILE = 16
 MERGE_DIMS = 128
+MOST_MERGE_PROGRAMS = 1024
 
 
 class Launch(NamedTuple):
@@ -39,14 +40,18 @@ class Launch(NamedTuple):
     programs: int  # How many fill the card.
 
 
-def choose_launch(heads: HeadLayout, tile_rows: int) -> Launch:
+def choose_launch(heads: HeadLayout, tile_rows: int, tile_count: int) -> Launch:
     """As measured on an H100."""
     item_size = heads.dtype.itemsize
     rows = min(block_for(tile_rows, at_least=16), 64)
     if not heads.cache.value_dim:
         return Launch(rows, 64, 8, 2, 132) if item_size == 2 else Launch(16, 16, 8, 2, 132)
     keys = 16384 // (block_for(heads.cache.key_dim) * item_size)
-    return Launch(rows, max(min(keys, 64), 16), 4, 2, 264)
+    keys, programs = max(min(keys, 64), 16), 264
+    # Longer blocks read faster, but are too coarse for a batch that has to be cut up.
+    if rows == 16 and tile_count * heads.cache.heads >= programs:
+        keys *= 2
+    return Launch(rows, keys, 4, 2, programs)
 
 
 @triton.jit(do_not_specialize=["tile_count", "table_stride"])
@@ -129,30 +134,32 @@ def _attend(
 def _merge_splits(
     out_ptr, partial_ptr, log_sum_ptr, starts_ptr, first_items_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
-    tile, row = tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(0)
     first_item, end_item = tl.load(first_items_ptr + tile), tl.load(first_items_ptr + tile + 1)
-    token = tl.load(starts_ptr + tile) + row // HEADS
-    if (end_item - first_item == 1) | (token >= tl.load(starts_ptr + tile + 1)):
+    first_token, end_token = tl.load(starts_ptr + tile), tl.load(starts_ptr + tile + 1)
+    if end_item - first_item <= 1:
         return
-    columns = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
-    peak = tl.full([], NO_SCORE, tl.float32)
-    total = tl.zeros([], tl.float32)
-    weighted = tl.zeros([BLOCK_DIM], tl.float32)
+    # Blocks are [splits, rows, columns].
+    rows = (tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[None, :, None]
+    columns = (tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM))[None, None, :]
+    present = rows < (end_token - first_token) * HEADS
+    peak = tl.full([1, BLOCK_ROWS, 1], NO_SCORE, tl.float32)
+    total = tl.zeros([1, BLOCK_ROWS, 1], tl.float32)
+    weighted = tl.zeros([1, BLOCK_ROWS, BLOCK_DIM], tl.float32)
     for start in range(first_item, end_item, BLOCK_SPLITS):
-        items = start + tl.arange(0, BLOCK_SPLITS)
-        entries = items * WIDTH * HEADS + row
-        log_sums = tl.load(log_sum_ptr + entries, items < end_item, float("-inf"))
-        inside = (items < end_item)[:, None] & (columns < DIM)[None, :]
-        partials = tl.load(partial_ptr + entries[:, None] * DIM + columns[None, :], inside, 0.0)
-        new_peak = tl.maximum(peak, tl.max(log_sums))
+        items = start + tl.arange(0, BLOCK_SPLITS)[:, None, None]
+        entries, inside = items * WIDTH * HEADS + rows, (items < end_item) & present
+        log_sums = tl.load(log_sum_ptr + entries, inside, float("-inf"))
+        partials = tl.load(partial_ptr + entries * DIM + columns, inside & (columns < DIM), 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_sums, 0, keep_dims=True))
         weights, decay = tl.exp2(log_sums - new_peak), tl.exp2(peak - new_peak)
-        weighted = weighted * decay + tl.sum(partials * weights[:, None], 0)
-        peak, total = new_peak, total * decay + tl.sum(weights)
-    target = out_ptr + (token.to(tl.int64) * HEADS + row % HEADS) * DIM
-    tl.store(target + columns, weighted / total, columns < DIM)
+        weighted = weighted * decay + tl.sum(partials * weights, 0, keep_dims=True)
+        peak, total = new_peak, total * decay + tl.sum(weights, 0, keep_dims=True)
+    targets = out_ptr + (first_token.to(tl.int64) * HEADS + rows) * DIM + columns
+    tl.store(targets, weighted / tl.maximum(total, 1e-30), present & (columns < DIM))
 
 
 def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = False) -> Attend:
@@ -161,7 +168,7 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = F
         tiles = tiles._replace(width=max(tiles.width, PREFILL_TILE_TOKENS))
     tile_count, kv_heads = len(tiles.starts) - 1, heads.cache.heads
     group = heads.query_heads // kv_heads
-    launch = choose_launch(heads, tiles.width * group)
+    launch = choose_launch(heads, tiles.width * group, tile_count)
     item_programs = kv_heads * ceil_div(tiles.width * group, launch.rows)
     is_prefill = uniform or (tiles.width > WIDEST_SPLIT_TILE and not tiles.bidirectional)
     spare_items = 0 if is_prefill else launch.programs // item_programs
@@ -186,10 +193,14 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = F
             num_warps=launch.warps, num_stages=launch.stages, launch_pdl=OVERLAP,
         )  # fmt: skip
         if spare_items:
-            _merge_splits[(tile_count, tile_rows, ceil_div(dim, MERGE_DIMS))](
+            dim_blocks = ceil_div(dim, MERGE_DIMS)
+            # Even a program with nothing to do takes a nanosecond, so many rows share programs.
+            is_large = tile_count * tile_rows * dim_blocks > MOST_MERGE_PROGRAMS
+            block_rows, block_splits, warps = (8, 8, 8) if is_large else (1, 16, 2)
+            _merge_splits[(tile_count, ceil_div(tile_rows, block_rows), dim_blocks)](
                 out, partials, log_sums, tiles.starts, plan.first_items,
-                heads.query_heads, dim, tiles.width, 16, MERGE_DIMS, num_warps=2,
-                launch_pdl=OVERLAP,
+                heads.query_heads, dim, tiles.width, block_rows, block_splits, MERGE_DIMS,
+                num_warps=warps, launch_pdl=OVERLAP,
             )  # fmt: skip
 
     return attend

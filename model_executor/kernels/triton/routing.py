@@ -72,10 +72,13 @@ def _route(
 
     choices = tl.arange(0, BLOCK_K)
     chosen = tl.full([BLOCK_K], -1, tl.int32)
+    # Integers in the merits' order, since a warp finds their maximum in one instruction.
+    bits = merit.to(tl.int32, bitcast=True)
+    order = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     for choice in tl.static_range(TOP_K):
-        best = tl.argmax(merit, 0)
+        best = tl.min(tl.where(order == tl.max(order), experts, BLOCK_EXPERTS))
         chosen = tl.where(choices == choice, best, chosen)
-        merit = tl.where(experts == best, -INF, merit)
+        order = tl.where(experts == best, -0x7FFFFFFF, order)
     weights = tl.sum(tl.where(chosen[:, None] == experts[None, :], scores[None, :], 0.0), 1)
     if NORMALIZE:
         weights /= tl.sum(weights) + 1e-20

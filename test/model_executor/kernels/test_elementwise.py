@@ -38,9 +38,9 @@ def test_skinny_products_match_the_reference(bench, outputs, inputs):
     from model_executor.kernels.triton.linear import choose_tiling
 
     gate_up = bench.random(2 * outputs, inputs, scale=inputs**-0.5)
-    for rows in (1, 5, 16):
+    for rows in (1, 5, 16, *((17, 64, 100) if outputs > 8192 else ())):
         x = bench.random(rows, inputs + 16)[:, 16:]
-        assert (choose_tiling(x, outputs) is not None) == (
+        assert (choose_tiling(x, outputs, gated=True) is not None) == (
             torch.cuda.get_device_capability() >= (9, 0)
         )
         exact = x.float() @ gate_up.float().T

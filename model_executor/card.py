@@ -1,0 +1,35 @@
+"""Two things about a GPU's memory that torch does not reach."""
+
+import ctypes
+
+import torch
+
+from distributed.errors import StartupError
+
+CU_LIMIT_STACK_SIZE = 0
+# More than any driver keeps for itself. Beyond it, NVML is describing a whole card and not a slice.
+MOST_RESERVED = 0.02
+
+
+def release_stack_reserve() -> None:
+    """CUDA sets 1 KiB of stack aside for every thread that the card can hold: 264 MiB on an H100.
+
+    Few kernels use any, and the driver grows it again for one that does.
+    """
+    torch.cuda.synchronize()  # Makes the context.
+    driver = ctypes.CDLL("libcuda.so.1")
+    if status := driver.cuCtxSetLimit(CU_LIMIT_STACK_SIZE, ctypes.c_size_t(0)):
+        raise StartupError(f"cuCtxSetLimit failed with CUDA error {status}")
+
+
+def card_bytes() -> int:
+    """As `nvidia-smi` reports it. For a MIG slice, which NVML names otherwise, as CUDA does."""
+    card, nvml = torch.cuda.get_device_properties(), ctypes.CDLL("libnvidia-ml.so.1")
+    handle, total_free_used = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
+    failed = (
+        nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}".encode(), ctypes.byref(handle))
+        or nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
+    )
+    is_whole = not failed and total_free_used[0] <= card.total_memory * (1 + MOST_RESERVED)
+    return int(total_free_used[0] if is_whole else card.total_memory)
