@@ -96,7 +96,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Turns errors into one line. SIGTERM unwinds as Ctrl-C does, which ends the children."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Through SIGINT's handler of the moment, which an event loop replaces with a safe one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         yield
     except (BenchmarkError, OSError) as error:

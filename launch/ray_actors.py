@@ -178,8 +178,6 @@ class RayLauncher(Launcher):
 
 def _connect() -> None:
     if not ray.is_initialized():
-        # Ray's handler would abort this process 3 s into a drain.
-        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
         try:
             # Never a cluster of its own: that would hide a wrong address.
             ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)

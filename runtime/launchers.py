@@ -35,6 +35,8 @@ def choose_launcher(
     if flags.use_ray:
         if find_spec("ray") is None:
             raise StartupError("--use-ray needs ray: install the `ray` extra")
+        # Ray reads this on import. Its handler would abort this process 3 s into a drain.
+        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
         from launch.ray_actors import RayLauncher
 
         wants_gpus = None if flags.device == "auto" else flags.device == "cuda"

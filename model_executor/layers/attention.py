@@ -8,7 +8,7 @@ from model_executor.batch import Batch, Query, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
 from model_executor.layers.convolution import ShortConvolution
-from model_executor.layers.linear import Part, column_parallel, row_parallel
+from model_executor.layers.linear import Part, column_parallel, project_attention, row_parallel
 from model_executor.layers.relative_bias import RelativeBiasProjection
 from model_executor.models.spec import AttentionSpec
 
@@ -60,9 +60,7 @@ class Attention:
         bias = self._bias(x, query, batch.tokens.positions) if self._bias else None
         attended = query.new_empty(query.shape)
         batch.breaks.eager(partial(self._attend, cache), query, bias, attended)
-        return exchange.reduce_group(
-            self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
-        )
+        return project_attention(self._out, attended, self._context, batch)
 
     def _attend(
         self,

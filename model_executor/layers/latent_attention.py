@@ -12,7 +12,7 @@ from torch import Tensor
 from model_executor.batch import Batch, Query, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
-from model_executor.layers.linear import Part, column_parallel, row_parallel
+from model_executor.layers.linear import Part, column_parallel, project_attention, row_parallel
 from model_executor.models.spec import LatentAttentionSpec
 
 # The inner norms use this whatever `rms_norm_eps` says, as in the published model code.
@@ -67,9 +67,7 @@ class LatentAttention:
         )
         attended = x.new_empty(len(x), self._heads, spec.value_dim)
         batch.breaks.eager(partial(self._attend, cache), query, attended)
-        return exchange.reduce_group(
-            self._out(attended.flatten(1), exchange.partial_sum_buffer(len(x)))
-        )
+        return project_attention(self._out, attended, self._context, batch)
 
     def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
         if count := step.absorbed_tokens:

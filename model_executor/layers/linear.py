@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from model_executor.batch import Batch
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.layers.context import LayerContext
 
@@ -33,11 +34,23 @@ class Linear(NamedTuple):
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self.kernels.linear(x, self.weight, out, self.bias)
 
+    def into_norm(self, x: Tensor) -> Tensor:
+        """For a result that goes straight to `add_rms_norm`, which can finish its sum."""
+        return self(x) if self.bias is not None else self.kernels.linear_terms(x, self.weight)
+
     def gated(self, x: Tensor) -> Tensor:
         """The first half of the outputs, activated, times the second."""
         if self.bias is None:
             return self.kernels.gated_linear(x, self.weight)
         return self.kernels.silu_and_mul(self(x))
+
+
+def project_attention(out: Linear, attended: Tensor, context: LayerContext, batch: Batch) -> Tensor:
+    """The heads' results through their output layer, summed over the group."""
+    x, exchange = attended.flatten(1), batch.exchange
+    if context.placement.attention.parts == 1 and not context.model.conv_taps:
+        return out.into_norm(x)
+    return exchange.reduce_group(out(x, exchange.partial_sum_buffer(len(x))))
 
 
 def column_parallel(

@@ -28,16 +28,20 @@ class MlpShard:
         out = self._down(self._gate_up.gated(x), out)
         return out if self._scale is None else out.mul_(self._scale)
 
+    def into_norm(self, x: Tensor) -> Tensor:
+        return self(x) if self._scale is not None else self._down.into_norm(self._gate_up.gated(x))
+
 
 class Mlp:
     def __init__(self, spec: MlpSpec, name: str, context: LayerContext) -> None:
         shard = context.placement.dense_mlp
         self._shard = MlpShard(spec, f"{name}.mlp", shard, context)
         self._is_whole = shard.parts == 1
+        self._is_convolved = bool(context.model.conv_taps)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self._is_whole:
-            return self._shard(x)
+            return self._shard(x) if self._is_convolved else self._shard.into_norm(x)
         exchange = batch.exchange
         x = exchange.gather_mlp(x)
         return exchange.reduce_mlp(self._shard(x, exchange.partial_sum_buffer(len(x))))

@@ -76,5 +76,5 @@ def test_a_temporary_folder_too_long_for_sockets_is_named(tiny, tmp_path, monkey
 
 
 def test_an_unknown_keyword_is_refused(tiny):
-    with pytest.raises(StartupError, match="--tp-sise"):
+    with pytest.raises(StartupError, match="tp_sise"):
         Engine(tiny("llama").path, tp_sise=2)

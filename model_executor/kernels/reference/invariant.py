@@ -26,6 +26,8 @@ class InvariantKernels(Kernels):
         result = torch.cat([linear.linear(row, weight, None, bias) for row in _alone(x)])
         return result if out is None else out.copy_(result)
 
+    linear_terms = linear
+
     @staticmethod
     def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
         return torch.cat([linear.gated_linear(row, gate_up) for row in _alone(x)])

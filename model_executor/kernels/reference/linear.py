@@ -17,6 +17,11 @@ def linear(
     return torch.mm(x, weight.T, out=out)
 
 
+def linear_terms(x: Tensor, weight: Tensor) -> Tensor:
+    """For `add_rms_norm` alone. It may be [rows, terms, outputs], which that kernel then sums."""
+    return linear(x, weight)
+
+
 def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
     return silu_and_mul(x @ gate_up.T)
 

@@ -20,6 +20,7 @@ class Kernels:
     advance = staticmethod(table.advance)
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
     convolve = staticmethod(convolution.convolve)
+    linear_terms = staticmethod(linear.linear_terms)
     gated_linear = staticmethod(linear.gated_linear)
     per_head = staticmethod(linear.per_head)  # Before `linear` hides that module.
     linear = staticmethod(linear.linear)

@@ -68,6 +68,7 @@ def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
 class InvariantTritonKernels(TritonKernels):
     gated_linear = staticmethod(gated_linear)
     linear = staticmethod(linear)
+    linear_terms = linear
     mix_experts = staticmethod(partial(experts.mix_experts, uniform=True))
     per_head = staticmethod(per_head)
     plan_paged_attention = staticmethod(partial(paged_attention.plan_paged_attention, uniform=True))

@@ -13,19 +13,19 @@ from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 FEW_ROWS = 16
 MOST_GATED_ROWS = 128
+MOST_SPLIT_ROWS = 16
+PROGRAMS = 132
 
 
 class Tiling(NamedTuple):
     outputs: int
     inputs: int
     stages: int = 4
+    splits: int = 1  # Of the inputs. Each gives a term of the result.
 
 
 def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
-    """As measured within whole decode steps on an H100. None where cuBLAS is as fast.
-
-    cuBLAS wins on deep, narrow matrices by splitting the inputs, which this kernel does not.
-    """
+    """As measured within whole decode steps on an H100. None where cuBLAS is as fast."""
     rows, inputs = x.shape
     if rows > (MOST_GATED_ROWS if gated else FEW_ROWS) or x.element_size() != 2 or not OVERLAP:
         return None
@@ -44,34 +44,51 @@ def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
     return None if outputs % tiling.outputs or inputs % tiling.inputs else tiling
 
 
+def choose_split_tiling(x: Tensor, outputs: int) -> Tiling | None:
+    """For a matrix with too few outputs to fill the card."""
+    (rows, inputs), tiling = x.shape, Tiling(64, 128)
+    if rows > MOST_SPLIT_ROWS or x.element_size() != 2 or not OVERLAP or outputs % tiling.outputs:
+        return None
+    for splits in (8, 4, 2):
+        if (
+            outputs // tiling.outputs * splits <= PROGRAMS
+            and inputs % (splits * tiling.inputs) == 0
+        ):
+            return tiling._replace(splits=splits)
+    return None
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _skinny_product(
     x_ptr, weight_ptr, out_ptr, row_count,
     X_STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
-    rows, inputs = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_IN)[None, :]
+    rows, split = tl.arange(0, BLOCK_ROWS)[:, None], tl.program_id(1)
+    inputs = split * (INPUTS // SPLITS) + tl.arange(0, BLOCK_IN)[None, :]
     outputs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     x_ptrs = x_ptr + rows * X_STRIDE + inputs
     weight_ptrs = weight_ptr + outputs[:, None] * INPUTS + inputs
     result = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)
     up = tl.zeros_like(result)
-    for start in range(0, INPUTS, BLOCK_IN):
+    for start in range(0, INPUTS // SPLITS, BLOCK_IN):
         x = tl.trans(tl.load(x_ptrs + start, rows < row_count, 0.0))
-        result = tl.dot(tl.load(weight_ptrs + start), x, result)
+        result = tl.dot(tl.load(weight_ptrs + start), x, result, input_precision="ieee")
         if GATED:
             up = tl.dot(tl.load(weight_ptrs + OUTPUTS * INPUTS + start), x, up)
     if GATED:
         result *= tl.sigmoid(result) * up
-    tl.store(out_ptr + rows * OUTPUTS + outputs[None, :], tl.trans(result), rows < row_count)
+    targets = out_ptr + (rows * SPLITS + split) * OUTPUTS + outputs[None, :]
+    tl.store(targets, tl.trans(result), rows < row_count)
 
 
 def _launch(x: Tensor, weight: Tensor, out: Tensor, tiling: Tiling, gated: bool) -> Tensor:
-    outputs = out.shape[1]
-    _skinny_product[(outputs // tiling.outputs,)](
+    outputs = out.shape[-1]
+    _skinny_product[(outputs // tiling.outputs, tiling.splits)](
         x, weight, out, len(x), x.stride(0), outputs, x.shape[1], gated,
-        block_for(len(x), at_least=FEW_ROWS), tiling.outputs, tiling.inputs,
+        block_for(len(x), at_least=FEW_ROWS), tiling.outputs, tiling.inputs, tiling.splits,
         num_stages=tiling.stages, launch_pdl=OVERLAP,
     )  # fmt: skip
     return out
@@ -88,6 +105,13 @@ def linear(
     if out is not None and out.dtype != x.dtype:
         return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
     return torch.mm(x, weight.T, out=out)
+
+
+def linear_terms(x: Tensor, weight: Tensor) -> Tensor:
+    if tiling := choose_split_tiling(x, len(weight)):
+        terms = x.new_empty(len(x), tiling.splits, len(weight), dtype=torch.float32)
+        return _launch(x, weight, terms, tiling, gated=False)
+    return linear(x, weight)
 
 
 def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:

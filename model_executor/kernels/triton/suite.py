@@ -21,6 +21,7 @@ class TritonKernels(Kernels):
     advance = staticmethod(table.advance)
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
     convolve = staticmethod(convolution.convolve)
+    linear_terms = staticmethod(linear.linear_terms)
     gated_linear = staticmethod(linear.gated_linear)
     linear = staticmethod(linear.linear)
     mix_experts = staticmethod(experts.mix_experts)

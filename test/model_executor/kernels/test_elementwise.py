@@ -53,6 +53,21 @@ def test_skinny_products_match_the_reference(bench, outputs, inputs):
         assert out[rows].isnan().all()
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(128, 1024), (64, 256)])
+def test_the_norm_sums_a_split_product(bench, outputs, inputs):
+    from model_executor.kernels.triton.linear import Tiling, _launch
+
+    x, weight = bench.random(5, inputs), bench.random(outputs, inputs, scale=inputs**-0.5)
+    tiling, gain = Tiling(64, 32, splits=inputs // 128), bench.random(outputs)
+    terms = _launch(x, weight, bench.unwritten(5, tiling.splits, outputs).float(), tiling, False)
+    residuals = bench.random(5, outputs).repeat(2, 1, 1)
+    actual = bench.triton.add_rms_norm(terms, residuals[0], gain, 1e-6, 0.5)
+    bench.assert_close(
+        actual, bench.reference.add_rms_norm(x @ weight.T, residuals[1], gain, 1e-6, 0.5)
+    )
+    bench.assert_close(*residuals)
+
+
 def scattered_tokens(bench, dim):
     tokens = Tokens(None, bench.ints([0, 7, 3, 19, 8]), bench.ints([4, 15, 9, 0, 6]))
     angles = torch.rand(20, dim // 2, device=bench.device) * 6
