@@ -12,7 +12,7 @@ COPIED_ROWS = 128  # Of the logits, at once, for logprobs or deferred draws.
 HISTORY_BYTES = 4  # The id of each cached token.
 PEAK_FRACTION = 0.9  # Of the card, with everything counted.
 # Kernels that load later, and fragmentation.
-MARGIN_BYTES = 96 * MIB
+MARGIN_BYTES = 80 * MIB
 # Allowances. The totals that they give were checked against one rank's real pool on an H100.
 # The driver's own memory for one layer of one graph.
 GRAPH_BYTES_PER_LAYER = MIB // 16

@@ -1,6 +1,7 @@
 """A forward over any batch: a breakable graph if one fits, and otherwise eager."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,11 +16,20 @@ from model_executor.attention.short_steps import TileStarts, lay_out_tiles, tile
 from model_executor.batch import StepAttention, Tokens
 from model_executor.dummy_steps import dummy_chunks
 from model_executor.rank_model import RankModel, Sampled
-from model_executor.step_inputs import StepInputs, lay_out
+from model_executor.step_inputs import Column, StepInputs, lay_out
 from model_executor.upload import upload
 from scheduler.step_plan import PrefillChunk
 
 INPUT_COLUMNS = len(StepInputs._fields)  # In the static buffers, the tile starts follow these.
+
+
+class _Requests(NamedTuple):
+    """How a step's tokens form requests."""
+
+    decodes: int
+    width: int
+    chunks: Sequence[PrefillChunk]
+    bidirectional: bool = False
 
 
 class _Hidden(NamedTuple):
@@ -30,6 +40,7 @@ class MixedPass:
     def __init__(self, model: RankModel, plan: CapturePlan | None, backend: CaptureBackend) -> None:
         self.model = model
         self.runner = None
+        self._static_inputs = cache(self._cut_inputs)  # Views are slow enough to be worth keeping.
         if plan is not None:
             weights, hidden_size = model.context.weights, model.context.model.hidden_size
             self.runner = BreakableCudaGraphRunner[StepAttention | None, _Hidden](plan, backend)
@@ -58,21 +69,19 @@ class MixedPass:
         offsets: range,
         bidirectional: bool = False,
     ) -> Sampled:
-        model = self.model
+        model, on_host = self.model, lay_out(decode_rows, offsets, chunks, shape, self.model.slot)
+        requests = _Requests(len(decode_rows), len(offsets), chunks, bidirectional)
         if self.runner and shape.replay:
-            inputs, tokens, attention = self._refresh(
-                decode_rows, offsets, chunks, shape, bidirectional
-            )
-            (hidden,) = self.runner.replay(len(inputs.rows), attention)
+            bucket = len(on_host.rows)
+            (hidden,) = self.runner.replay(bucket, self._refresh(on_host, requests))
+            inputs, tokens = self._static_inputs(bucket), self._tokens.first(bucket)
+            inputs = inputs._replace(sampled=inputs.sampled[: len(on_host.sampled)])
         else:
-            on_host = lay_out(decode_rows, offsets, chunks, shape, model.slot)
             inputs = StepInputs(*upload(model.table.rows.device, *on_host))
             tokens = model.prepare(
                 inputs.rows, inputs.ids, inputs.positions, Tokens.like(inputs.rows)
             )
-            attention = model.attention.plan(
-                inputs.rows, tokens.positions, len(decode_rows), len(offsets), chunks, bidirectional
-            )
+            attention = model.attention.plan(inputs.rows, tokens.positions, *requests)
             hidden = self._forward(
                 inputs, tokens, shape, model.eager_workspace, NoBreaks(attention)
             )
@@ -85,29 +94,24 @@ class MixedPass:
         """A canvas may come this way too, and its attention is of another kind."""
         return bucket <= short_steps.MOST_TOKENS and not self.model.limits.canvas_length
 
-    def _refresh(
-        self,
-        decode_rows: Sequence[int],
-        offsets: range,
-        chunks: Sequence[PrefillChunk],
-        shape: StepShape,
-        bidirectional: bool = False,
-    ) -> tuple[StepInputs[Tensor], Tokens, StepAttention | None]:
-        """Put a step in the static buffers, where the segments read it, and plan its breaks."""
-        model, bucket = self.model, shape.padded_rows[0]
-        on_host = lay_out(decode_rows, offsets, chunks, shape, model.slot)
-        requests = len(decode_rows), len(offsets), chunks
-        unbroken = self._is_unbroken(bucket)
-        self.buffers.refresh(*on_host, *(lay_out_tiles(bucket, *requests) if unbroken else ()))
-        columns = zip(self.buffers.inputs[:INPUT_COLUMNS], on_host, strict=True)
-        inputs = StepInputs(*(column[: len(values)] for column, values in columns))
-        tokens = model.prepare(
-            inputs.rows, inputs.ids, inputs.positions, self._tokens.first(bucket)
-        )
-        if unbroken:
-            return inputs, tokens, None
-        attention = model.attention.plan(inputs.rows, tokens.positions, *requests, bidirectional)
-        return inputs, tokens, attention
+    def _refresh(self, on_host: StepInputs[Column], requests: _Requests) -> StepAttention | None:
+        """Put a step in the static buffers, where the segments read it, and plan any breaks."""
+        bucket = len(on_host.rows)
+        if self._is_unbroken(bucket):
+            self.buffers.refresh(*on_host, *lay_out_tiles(bucket, *requests[:3]))
+            return None
+        self.buffers.refresh(*on_host)
+        inputs = self._static_inputs(bucket)
+        return self.model.attention.plan(inputs.rows, self._prepare(inputs).positions, *requests)
+
+    def _cut_inputs(self, bucket: int) -> StepInputs[Tensor]:
+        is_real = StepInputs(*self.buffers.inputs[:INPUT_COLUMNS]).is_real
+        inputs = StepInputs(*self.buffers.inputs[:INPUT_COLUMNS, :bucket])
+        return inputs._replace(is_real=is_real[: bucket * self.model.group_count])
+
+    def _prepare(self, inputs: StepInputs[Tensor]) -> Tokens:
+        tokens = self._tokens.first(len(inputs.rows))
+        return self.model.prepare(inputs.rows, inputs.ids, inputs.positions, tokens)
 
     def _forward(
         self,
@@ -122,12 +126,11 @@ class MixedPass:
         )
 
     def _segments(self, bucket: int, breaks: Breaks[Any]) -> _Hidden:
-        shape, tokens = StepShape.full(bucket, self.model.group_count), self._tokens.first(bucket)
-        columns, tile_columns = self.buffers.inputs.split(INPUT_COLUMNS)
-        is_real = StepInputs(*columns).is_real[: sum(shape.padded_rows)]
-        inputs = StepInputs(*columns[:, :bucket])._replace(is_real=is_real)
+        inputs, tokens = self._static_inputs(bucket), self._tokens.first(bucket)
+        shape = StepShape.full(bucket, self.model.group_count)
         if self._is_unbroken(bucket):
-            sized = zip(tile_columns, tile_counts(bucket), strict=True)
+            self._prepare(inputs)
+            sized = zip(self.buffers.inputs[INPUT_COLUMNS:], tile_counts(bucket), strict=True)
             starts = TileStarts(*(column[: count + 1] for column, count in sized))
             breaks = NoBreaks(
                 self.model.attention.plan_short(inputs.rows, tokens.positions, starts)
@@ -135,5 +138,8 @@ class MixedPass:
         return _Hidden(self._forward(inputs, tokens, shape, self.buffers.workspace, breaks))
 
     def _dummy_context(self, bucket: int) -> StepAttention | None:
-        shape = StepShape.full(bucket, self.model.group_count)
-        return self._refresh((), range(1), dummy_chunks(self.model.limits, bucket), shape)[2]
+        model, chunks = self.model, dummy_chunks(self.model.limits, bucket)
+        shape = StepShape.full(bucket, model.group_count)
+        return self._refresh(
+            lay_out((), range(1), chunks, shape, model.slot), _Requests(0, 1, chunks)
+        )

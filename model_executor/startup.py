@@ -15,6 +15,7 @@ from model_executor.dummy_steps import dummy_step, warm_up_steps
 from model_executor.executor import Executor
 from model_executor.layers.decoder import Decoder
 from model_executor.memory import consolidate_cache, count_pages
+from model_executor.models.sizes import weight_bytes
 from model_executor.phases import Phase, gib, phase
 from model_executor.weights import Weights
 from scheduler.step_plan import StepPlan
@@ -102,6 +103,9 @@ def _load(site: Site, model: ModelConfig, folder: str | None) -> Decoder:
     with _allocating(name, advice) as current:
         weights = Weights(getattr(torch, config.dtype), site.device)
         placement = model.placement(config.topology, site.rank)
+        if site.device.type == "cuda":  # Cut from one block, the tensors leave no gaps.
+            size = weight_bytes(model.spec, placement, weights.dtype.itemsize)
+            torch.empty(size, dtype=torch.uint8, device=site.device)
         decoder = Decoder(model.spec, config.limits, placement, weights, site.kernels)
         if folder is None:
             progress = weights.randomize()

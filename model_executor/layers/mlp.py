@@ -1,8 +1,9 @@
 """Gated MLPs, split by width."""
 
+import torch
 from torch import Tensor
 
-from distributed.topology import Shard
+from distributed.topology import Shard, ceil_div
 from model_executor.batch import Batch
 from model_executor.layers.context import LayerContext
 from model_executor.layers.linear import Part, column_parallel, row_parallel
@@ -40,6 +41,11 @@ class Mlp:
         self._is_convolved = bool(context.model.conv_taps)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if self._is_whole and len(x) > MlpSpec.most_rows:
+            out, parts = torch.empty_like(x), ceil_div(len(x), MlpSpec.most_rows)
+            for rows, target in zip(x.chunk(parts), out.chunk(parts), strict=True):
+                self._shard(rows, target)
+            return out
         if self._is_whole:
             return self._shard(x) if self._is_convolved else self._shard.into_norm(x)
         exchange = batch.exchange

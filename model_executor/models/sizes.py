@@ -52,9 +52,8 @@ def activation_values(model: ModelSpec, placement: Placement, tokens: int, mlp_r
             )
         else:
             width = len(placement.dense_mlp.width_span(mlp.width))
-            widest = max(
-                widest, 3 * width * (mlp_rows if placement.dense_mlp.parts > 1 else tokens)
-            )
+            rows = mlp_rows if placement.dense_mlp.parts > 1 else min(tokens, mlp.most_rows)
+            widest = max(widest, 3 * width * rows)
     return widest + 4 * tokens * hidden
 
 

@@ -72,6 +72,8 @@ class MlpSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     bias: bool = False
     learned_scale: bool = False
+    # An MLP that is not split takes more rows than this in parts, which bounds its activations.
+    most_rows: ClassVar[int] = 4096
 
 
 class Routing(msgspec.Struct, frozen=True):

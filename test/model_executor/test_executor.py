@@ -7,6 +7,8 @@ from oracle import random_prompts, reference_logprobs
 from tiny_models import VOCAB
 
 from model_executor.attention import planner
+from model_executor.models.spec import MlpSpec
+from scheduler.requests import LogprobQuery
 from scheduler.step_plan import PrefillChunk, StepPlan
 
 DEVICES = [("cpu", "static"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
@@ -43,6 +45,18 @@ def test_padding_and_stale_buffers_touch_no_live_slot(tiny, device, graphs):
         assert (
             reference_logprobs(tiny("mixtral").model, prompt, output).argmax(-1).tolist() == output
         )
+
+
+def test_an_mlp_that_takes_its_rows_in_parts_gives_the_same_logits(tiny, monkeypatch):
+    def logits():
+        executor, _ = start(tiny("llama").path, device="cpu", max_total_tokens=64)
+        plan = prefill([list(range(23))], [[1, 2]])
+        plan.logprobs[0] = LogprobQuery(5)
+        return run_step(executor, plan).logprobs[0].top
+
+    whole = logits()
+    monkeypatch.setattr(MlpSpec, "most_rows", 10)
+    assert logits() == pytest.approx(whole, abs=1e-5)
 
 
 def test_a_long_latent_prefix_is_expanded_a_round_at_a_time(tiny, monkeypatch):

@@ -36,7 +36,7 @@ def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
         "a few rows": [9] * 8,
         "breaks": [12] * 60,
         "many rows": [5] * 120,
-        "eager": [3000, 700],
+        "eager": [3000, 1700],
     }
     with Engine(tmp_path, cuda_graph_bs=[1, 8, 64, 128], log_level="warning", **LIMITS) as engine:
         for seed, (path, lengths) in enumerate(batches.items()):

@@ -26,7 +26,7 @@ WORTH_A_KERNEL = 1.01
 
 
 def candidates(shape: ExpertShape, tokens: int) -> Iterator[Tiling]:
-    load = 0 if tokens <= FEW_TOKENS else tokens * shape.top_k / shape.experts
+    load = tokens * shape.top_k / shape.experts
     if load <= 16:
         for outputs, inputs, stages in product((32, 64), (64, 128, 256), (3, 4, 6)):
             yield Tiling(16, outputs, inputs, 4, stages)
@@ -49,8 +49,9 @@ def tune(shape: ExpertShape) -> dict[int, Tilings]:
         None,
     )
     trials: dict[tuple[int, bool], Callable[[Tiling], None]] = {}
-    for most in (2**power for power in range(ExpertsSpec.most_rows.bit_length())):
-        tokens = most if most <= FEW_TOKENS else most * 7 // 8
+    # A few tokens keep the rule: their time depends on the kernels around them, which are not here.
+    for power in range(FEW_TOKENS.bit_length(), ExpertsSpec.most_rows.bit_length()):
+        most, tokens = 2**power, 2**power * 7 // 8
         routings = [_random_routes(shape, weights, tokens) for _ in range(ROUTINGS)]
         inputs = random(tokens, shape.hidden), random(tokens * shape.top_k, shape.width)
         for gated, x, matrices in zip((True, False), inputs, weights[1:3], strict=True):
@@ -73,7 +74,7 @@ def tune(shape: ExpertShape) -> dict[int, Tilings]:
 def _random_routes(shape: ExpertShape, weights: ExpertWeights, tokens: int) -> Routes:
     logits = torch.randn(tokens, shape.experts, device="cuda")
     is_real = torch.ones(tokens, dtype=torch.int32, device="cuda")
-    return route(logits, is_real, Routing(shape.top_k, True), weights, tokens > FEW_TOKENS)
+    return route(logits, is_real, Routing(shape.top_k, True), weights, filed=True)
 
 
 def _run(

@@ -12,8 +12,7 @@ from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
 FEW_ROWS = 16
-MOST_GATED_ROWS = 128
-MOST_SPLIT_ROWS = 16
+MOST_ROWS = 128
 PROGRAMS = 132
 
 
@@ -27,7 +26,7 @@ class Tiling(NamedTuple):
 def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
     """As measured within whole decode steps on an H100. None where cuBLAS is as fast."""
     rows, inputs = x.shape
-    if rows > (MOST_GATED_ROWS if gated else FEW_ROWS) or x.element_size() != 2 or not OVERLAP:
+    if rows > (MOST_ROWS if gated else FEW_ROWS) or x.element_size() != 2 or not OVERLAP:
         return None
     if rows > FEW_ROWS:
         if not (12288 <= outputs <= 16384 and inputs <= 4096):
@@ -47,7 +46,7 @@ def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
 def choose_split_tiling(x: Tensor, outputs: int) -> Tiling | None:
     """For a matrix with too few outputs to fill the card."""
     (rows, inputs), tiling = x.shape, Tiling(64, 128)
-    if rows > MOST_SPLIT_ROWS or x.element_size() != 2 or not OVERLAP or outputs % tiling.outputs:
+    if rows > MOST_ROWS or x.element_size() != 2 or not OVERLAP or outputs % tiling.outputs:
         return None
     for splits in (8, 4, 2):
         if (

@@ -23,13 +23,12 @@ from model_executor.kernels.triton.softmax import (
     load_heads,
     store_heads,
 )
+from model_executor.kernels.triton.split_merge import merge_splits
 from model_executor.kernels.triton.split_plan import ITEM_FIELDS, plan_splits
 from model_executor.kv_cache import LayerCache
 
 # Wider causal tiles are prefill, which has enough programs without cutting its keys.
 WIDEST_SPLIT_TILE = 16
-MERGE_DIMS = 128
-MOST_MERGE_PROGRAMS = 1024
 
 
 class Launch(NamedTuple):
@@ -130,38 +129,6 @@ def _attend(
         tl.store(log_sum_ptr + entries, peak + tl.log2(total), present)
 
 
-@triton.jit
-def _merge_splits(
-    out_ptr, partial_ptr, log_sum_ptr, starts_ptr, first_items_ptr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
-):  # fmt: skip
-    await_inputs()
-    tile = tl.program_id(0)
-    first_item, end_item = tl.load(first_items_ptr + tile), tl.load(first_items_ptr + tile + 1)
-    first_token, end_token = tl.load(starts_ptr + tile), tl.load(starts_ptr + tile + 1)
-    if end_item - first_item <= 1:
-        return
-    # Blocks are [splits, rows, columns].
-    rows = (tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[None, :, None]
-    columns = (tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM))[None, None, :]
-    present = rows < (end_token - first_token) * HEADS
-    peak = tl.full([1, BLOCK_ROWS, 1], NO_SCORE, tl.float32)
-    total = tl.zeros([1, BLOCK_ROWS, 1], tl.float32)
-    weighted = tl.zeros([1, BLOCK_ROWS, BLOCK_DIM], tl.float32)
-    for start in range(first_item, end_item, BLOCK_SPLITS):
-        items = start + tl.arange(0, BLOCK_SPLITS)[:, None, None]
-        entries, inside = items * WIDTH * HEADS + rows, (items < end_item) & present
-        log_sums = tl.load(log_sum_ptr + entries, inside, float("-inf"))
-        partials = tl.load(partial_ptr + entries * DIM + columns, inside & (columns < DIM), 0.0)
-        new_peak = tl.maximum(peak, tl.max(log_sums, 0, keep_dims=True))
-        weights, decay = tl.exp2(log_sums - new_peak), tl.exp2(peak - new_peak)
-        weighted = weighted * decay + tl.sum(partials * weights, 0, keep_dims=True)
-        peak, total = new_peak, total * decay + tl.sum(weights, 0, keep_dims=True)
-    targets = out_ptr + (first_token.to(tl.int64) * HEADS + rows) * DIM + columns
-    tl.store(targets, weighted / tl.maximum(total, 1e-30), present & (columns < DIM))
-
-
 def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = False) -> Attend:
     """If `uniform`, every tile runs as prefill does, so a token's result is the same in any."""
     if uniform:
@@ -192,15 +159,7 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = F
             block_for(dim, at_least=16), block_for(tail, at_least=16),
             num_warps=launch.warps, num_stages=launch.stages, launch_pdl=OVERLAP,
         )  # fmt: skip
-        if spare_items:
-            dim_blocks = ceil_div(dim, MERGE_DIMS)
-            # Even a program with nothing to do takes a nanosecond, so many rows share programs.
-            is_large = tile_count * tile_rows * dim_blocks > MOST_MERGE_PROGRAMS
-            block_rows, block_splits, warps = (8, 8, 8) if is_large else (1, 16, 2)
-            _merge_splits[(tile_count, ceil_div(tile_rows, block_rows), dim_blocks)](
-                out, partials, log_sums, tiles.starts, plan.first_items,
-                heads.query_heads, dim, tiles.width, block_rows, block_splits, MERGE_DIMS,
-                num_warps=warps, launch_pdl=OVERLAP,
-            )  # fmt: skip
+        if partials is not None and log_sums is not None:
+            merge_splits(out, partials, log_sums, tiles, plan.first_items)
 
     return attend

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_executor.attention.short_steps import WIDE_TOKENS
 from model_executor.kernels.reference.paged_attention import QueryTiles
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 
@@ -17,6 +18,8 @@ from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 ITEM_FIELDS = tl.constexpr(8)
 KEY_UNIT = tl.constexpr(64)  # Runs are multiples of this many keys.
 BLOCK = 256
+# A wide tile has many partial results to merge, so its runs are at least this many units.
+WIDE_RUN = 4
 
 
 class SplitPlan(NamedTuple):
@@ -40,7 +43,7 @@ def _key_range(starts_ptr, positions_ptr, tiles, inside, WINDOW: tl.constexpr):
 @triton.jit(do_not_specialize=["tile_count", "spare_items"])
 def _plan_splits(
     starts_ptr, token_rows_ptr, positions_ptr, items_ptr, first_items_ptr, tile_count, spare_items,
-    WINDOW: tl.constexpr, BLOCK: tl.constexpr,
+    SHORTEST_RUN: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     tile = tl.program_id(0)
@@ -53,7 +56,7 @@ def _plan_splits(
             starts_ptr, positions_ptr, tiles, tiles < tile_count, WINDOW
         )
         total += tl.sum(tl.cdiv(highs - lows, KEY_UNIT))
-    run = tl.maximum(tl.cdiv(total, tl.maximum(spare_items, 1)), 1)
+    run = tl.maximum(tl.cdiv(total, tl.maximum(spare_items, 1)), SHORTEST_RUN)
     first_item = 0
     for start in range(0, tile, BLOCK):
         tiles = start + lanes
@@ -96,6 +99,7 @@ def plan_splits(tiles: QueryTiles, window: int | None, spare_items: int) -> Spli
         *plan,
         count,
         spare_items,
+        WIDE_RUN if tiles.width >= WIDE_TOKENS else 1,
         window,
         BLOCK,
         launch_pdl=OVERLAP,

@@ -71,6 +71,12 @@ def test_paged_attention_matches_the_reference(
     bench.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize(("requests", "tile"), [(VERIFY, 4), ([(700, 20)], 16)])
+def test_rows_that_share_a_merging_program_match_the_reference(bench, monkeypatch, requests, tile):
+    monkeypatch.setattr("model_executor.kernels.triton.split_merge.MOST_PROGRAMS", 0)
+    test_paged_attention_matches_the_reference(bench, 3, 1, 24, None, requests, tile)
+
+
 @pytest.mark.parametrize(("heads", "latent", "rope"), [(16, 512, 64), (80, 512, 64), (2, 24, 8)])
 def test_latent_attention_matches_the_reference(bench, heads, latent, rope):
     layout = HeadLayout(heads, CacheShape(1, latent + rope, 0), bench.dtype, 0.07, None)
