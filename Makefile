@@ -4,7 +4,10 @@ VENV ?= .venv
 # The release that the tests run on. pyproject.toml states the supported range.
 TORCH ?= torch==2.13.0
 
-EXTRAS := bench,dev,ray$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+EXTRAS := bench,dev,ray$(HAS_GPU:yes=,cuda)
+# Test processes. A server fills most of a GPU, so there they take turns.
+WORKERS ?= $(if $(HAS_GPU),0,2)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -14,7 +17,7 @@ serve: $(INSTALLED)
 	$(BIN)/python -m runtime.launch_server --model-path $(MODEL) $(FLAGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(FLAGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

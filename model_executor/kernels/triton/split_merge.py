@@ -61,15 +61,13 @@ def _merge_rows(
     lanes = tl.arange(0, BLOCK_ROWS * BLOCK_DIM)
     rows = tl.program_id(1) * BLOCK_ROWS + lanes // BLOCK_DIM
     columns = tl.program_id(2) * BLOCK_DIM + lanes % BLOCK_DIM
-    present = (rows < (end_token - first_token) * HEADS) & (columns < DIM)
+    row_count = (end_token - first_token) * HEADS
     peak = tl.full(lanes.shape, NO_SCORE, tl.float32)
     total, weighted = tl.zeros_like(peak), tl.zeros_like(peak)
     for start in range(first_item, end_item, 4):
         for step in tl.static_range(4):
-            entries, inside = (
-                (start + step) * WIDTH * HEADS + rows,
-                present & (start + step < end_item),
-            )
+            entries = (start + step) * WIDTH * HEADS + rows
+            inside = (rows < tl.where(start + step < end_item, row_count, 0)) & (columns < DIM)
             log_sum = tl.load(log_sum_ptr + entries, inside, float("-inf"))
             partial = tl.load(partial_ptr + entries * DIM + columns, inside, 0.0)
             new_peak = tl.maximum(peak, log_sum)
@@ -77,7 +75,7 @@ def _merge_rows(
             weighted = weighted * decay + partial * weight
             peak, total = new_peak, total * decay + weight
     targets = out_ptr + (first_token.to(tl.int64) * HEADS + rows) * DIM + columns
-    tl.store(targets, weighted / tl.maximum(total, 1e-30), present)
+    tl.store(targets, weighted / tl.maximum(total, 1e-30), (rows < row_count) & (columns < DIM))
 
 
 def merge_splits(
