@@ -37,6 +37,6 @@ class StaticBuffers:
     def refresh(self, *columns: NDArray[np.int32]) -> None:
         """Rewrite all the inputs with one copy, so that nothing stale is left for padding."""
         inputs = np.zeros(self.inputs.shape, np.int32)
-        for target, values in zip(inputs, columns, strict=False):
+        for target, values in zip(inputs[: len(columns)], columns, strict=True):
             target[: len(values)] = values
         self.inputs.copy_(staged(inputs, self.inputs.device), non_blocking=True)

@@ -17,7 +17,9 @@ MARGIN_BYTES = 80 * MIB
 # The driver's own memory for one layer of one graph.
 GRAPH_BYTES_PER_LAYER = MIB // 16
 # The CUDA context with cuBLAS and FlashInfer.
-CONTEXT_BYTES = 600 * MIB
+CONTEXT_BYTES = 530 * MIB
+# Which only a lone rank gives back.
+STACK_BYTES = 264 * MIB
 # One NCCL communicator. This one is a guess that no measurement has checked.
 COMMUNICATOR_BYTES = 300 * MIB
 
@@ -95,7 +97,9 @@ def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget
     # Logits are copied after the forward has freed its own memory.
     scratch = max(activations * size, COPIED_ROWS * vocab_size * 4)
     overhead = rotary + scratch + eager_logits + bytes_needed_later(config, rank)
-    overhead += CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES
+    overhead += (
+        CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + (topology.tp_size > 1) * STACK_BYTES
+    )
     used = weights + states + logits + workspaces + overhead
     if config.mem_fraction_static is None:
         pool = int(share * PEAK_FRACTION) - used

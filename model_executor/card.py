@@ -1,6 +1,7 @@
 """Two things about a GPU's memory that torch does not reach."""
 
 import ctypes
+from contextlib import suppress
 
 import torch
 
@@ -23,13 +24,13 @@ def release_stack_reserve() -> None:
 
 
 def card_bytes() -> int:
-    """As `nvidia-smi` reports it. For a MIG slice, which NVML names otherwise, as CUDA does."""
-    card, nvml = torch.cuda.get_device_properties(), ctypes.CDLL("libnvidia-ml.so.1")
+    """As `nvidia-smi` reports it. For a MIG slice, or without NVML, CUDA's smaller figure."""
+    card = torch.cuda.get_device_properties()
     handle, total_free_used = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
-    failed = (
-        nvml.nvmlInit_v2()
-        or nvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}".encode(), ctypes.byref(handle))
-        or nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
-    )
-    is_whole = not failed and total_free_used[0] <= card.total_memory * (1 + MOST_RESERVED)
+    with suppress(OSError):  # A failure leaves the zeros.
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        name = f"GPU-{card.uuid}".encode()
+        if not (nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByUUID(name, ctypes.byref(handle))):
+            nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
+    is_whole = 0 < total_free_used[0] <= card.total_memory * (1 + MOST_RESERVED)
     return int(total_free_used[0] if is_whole else card.total_memory)

@@ -40,7 +40,7 @@ def open_site(config: ExecutorConfig, rank: int, rendezvous: Rendezvous) -> Site
         # Measured, since two nodes or replicas may have the same card under different numbers.
         identities = host.share(_identity(device))
         sharers = identities.count(identities[rank])
-        kernels = _activate(device, sharers, config.deterministic)
+        kernels = _activate(config, device, sharers)
         shares_cards = device.type == "cuda" and len(set(identities)) < len(identities)
         groups = form_groups(host, config.topology, device, shares_cards, config.deterministic)
         current.status = f"{device}, {config.dtype}"
@@ -71,12 +71,12 @@ def _identity(device: torch.device) -> int:
     return uuid.UUID(name).int % 2**63
 
 
-def _activate(device: torch.device, sharers: int, invariant: bool) -> Kernels:
+def _activate(config: ExecutorConfig, device: torch.device, sharers: int) -> Kernels:
     """Make `device` this process's own, and return the kernels that run on it."""
     if device.type == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // sharers, 1))
-        return InvariantKernels() if invariant else Kernels()
+        return InvariantKernels() if config.deterministic else Kernels()
     for package in ("triton", "flashinfer"):
         if find_spec(package) is None:
             raise StartupError(
@@ -84,10 +84,13 @@ def _activate(device: torch.device, sharers: int, invariant: bool) -> Kernels:
             )
     torch.set_num_threads(1)
     torch.cuda.set_device(device)
-    release_stack_reserve()
+    if (
+        config.topology.tp_size == 1
+    ):  # Growing it again stalls the card, which NCCL may not survive.
+        release_stack_reserve()
     # The default stream cannot be captured, and a second stream would cost cuBLAS a workspace.
     torch.cuda.set_stream(torch.cuda.Stream(device))
     from model_executor.kernels.triton.invariant import InvariantTritonKernels
     from model_executor.kernels.triton.suite import TritonKernels
 
-    return InvariantTritonKernels() if invariant else TritonKernels()
+    return InvariantTritonKernels() if config.deterministic else TritonKernels()

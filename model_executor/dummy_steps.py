@@ -43,13 +43,13 @@ def dummy_step(limits: SchedulerConfig, tokens: int, decodes: int, prefix: int =
 
 
 def warm_up_steps(limits: SchedulerConfig, prefix: int) -> Iterator[StepPlan]:
-    """The largest step, then halved sizes down to one token, which meets every kernel variant."""
+    """The largest step, then each power of two below it, which meets every eager kernel."""
     tokens, width = limits.max_step_tokens, limits.rows_per_request
     while tokens:
         yield dummy_step(
             limits, tokens, min(limits.max_running_requests, tokens // 2 // width), prefix
         )
-        tokens, prefix = tokens // 2, 0
+        tokens, prefix = 2 ** (tokens - 1).bit_length() // 2, 0
     requests = limits.max_running_requests
     yield dummy_step(limits, requests * width, requests)
     if limits.canvas_length:

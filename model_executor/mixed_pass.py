@@ -12,7 +12,7 @@ from graph_runner.breaks import Breaks, CaptureBackend, NoBreaks
 from graph_runner.buffers import StaticBuffers
 from graph_runner.plan import CapturePlan
 from model_executor.attention import short_steps
-from model_executor.attention.short_steps import TileStarts, lay_out_tiles, tile_counts
+from model_executor.attention.short_steps import TileLists, lay_out_tiles, tile_counts
 from model_executor.batch import StepAttention, Tokens
 from model_executor.dummy_steps import dummy_chunks
 from model_executor.rank_model import RankModel, Sampled
@@ -44,13 +44,18 @@ class MixedPass:
         if plan is not None:
             weights, hidden_size = model.context.weights, model.context.model.hidden_size
             self.runner = BreakableCudaGraphRunner[StepAttention | None, _Hidden](plan, backend)
-            columns = INPUT_COLUMNS + len(TileStarts._fields)
+            columns = INPUT_COLUMNS + len(TileLists._fields)
             self.buffers = StaticBuffers(plan, columns, hidden_size, weights.dtype, weights.device)
             self._tokens = Tokens.like(self.buffers.inputs[0])
 
     def capture(self) -> Iterator[int]:
         if self.runner is not None:
             yield from self.runner.capture(self._segments, self._dummy_context)
+
+    def rehearse(self) -> None:
+        """Run the buckets that have no breaks, whose kernels no eager step meets."""
+        for bucket in filter(self._is_unbroken, self.runner.plan.capture_bs if self.runner else ()):
+            self._segments(bucket, NoBreaks(self._dummy_context(bucket)))
 
     def choose_shape(self, needs: Sequence[StepNeed], width: int) -> StepShape:
         """The shape of a round in which each decoding request has `width` rows. It is counted."""
@@ -98,7 +103,9 @@ class MixedPass:
         """Put a step in the static buffers, where the segments read it, and plan any breaks."""
         bucket = len(on_host.rows)
         if self._is_unbroken(bucket):
-            self.buffers.refresh(*on_host, *lay_out_tiles(bucket, *requests[:3]))
+            self.buffers.refresh(
+                *on_host, *lay_out_tiles(bucket, requests.decodes, requests.width, requests.chunks)
+            )
             return None
         self.buffers.refresh(*on_host)
         inputs = self._static_inputs(bucket)
@@ -131,7 +138,7 @@ class MixedPass:
         if self._is_unbroken(bucket):
             self._prepare(inputs)
             sized = zip(self.buffers.inputs[INPUT_COLUMNS:], tile_counts(bucket), strict=True)
-            starts = TileStarts(*(column[: count + 1] for column, count in sized))
+            starts = TileLists(*(column[: count + 1] for column, count in sized))
             breaks = NoBreaks(
                 self.model.attention.plan_short(inputs.rows, tokens.positions, starts)
             )

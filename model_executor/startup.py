@@ -15,6 +15,7 @@ from model_executor.dummy_steps import dummy_step, warm_up_steps
 from model_executor.executor import Executor
 from model_executor.layers.decoder import Decoder
 from model_executor.memory import consolidate_cache, count_pages
+from model_executor.mixed_pass import MixedPass
 from model_executor.models.sizes import weight_bytes
 from model_executor.phases import Phase, gib, phase
 from model_executor.weights import Weights
@@ -128,6 +129,9 @@ def _compile(
             stack.enter_context(decoder.abridged())
         for plan in steps:
             executor.run(plan, [plan.need] * site.config.topology.dp_size, read=False)
+        for part in executor.passes.values():
+            if isinstance(part, MixedPass):
+                part.rehearse()
 
 
 def _warm_up(site: Site, executor: Executor, steps: Sequence[StepPlan]) -> None:

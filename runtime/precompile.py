@@ -14,6 +14,8 @@ async def _start_and_stop(flags: Namespace) -> None:
     front_end = FrontEnd(flags)
     try:
         await front_end.start()
+        if front_end.ready.resolved_flags["device"] == "cpu":
+            raise StartupError("the ranks ran on the CPU, where nothing is compiled")
     finally:
         front_end.close()
 
@@ -24,7 +26,7 @@ def main() -> None:
         flags = parse_flags(sys.argv[1:], parser)
         if flags.nnodes > 1:
             raise StartupError("this fills one node's caches; with --nnodes, start the server once")
-        flags.load_format, flags.skip_tokenizer_init, flags.device = "dummy", True, "cuda"
+        flags.load_format, flags.skip_tokenizer_init = "dummy", True
         configure_logging(flags.log_level, "precompile")
         asyncio.run(_start_and_stop(flags))
     except StartupError as error:

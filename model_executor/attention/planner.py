@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distributed.errors import StartupError
 from model_executor.attention.latent_rounds import ROUND_VALUES, plan_rounds
-from model_executor.attention.short_steps import WIDE_TOKENS, TileStarts
+from model_executor.attention.short_steps import WIDE_TOKENS, TileLists
 from model_executor.batch import Attend, LatentRound, StepAttention, Tokens
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.reference.paged_attention import (
@@ -109,10 +109,10 @@ class AttentionPlanner:
         return StepAttention(absorbed, work, self.plan_latent_rounds(decode_tokens, chunks))
 
     def plan_short(
-        self, rows: Tensor, positions: Tensor, starts: TileStarts[Tensor]
+        self, rows: Tensor, positions: Tensor, starts: TileLists[Tensor]
     ) -> StepAttention:
         """It reads nothing from the host, so it can be captured."""
-        widths = TileStarts(self._rows_per_request, WIDE_TOKENS)
+        widths = TileLists(self._rows_per_request, WIDE_TOKENS)
         tile_lists = [
             QueryTiles(own, width, rows, positions, self._table.pages)
             for own, width in zip(starts, widths, strict=True)

@@ -15,25 +15,26 @@ from scheduler.step_plan import PrefillChunk
 
 # Up to here FlashInfer cannot fill an H100, and expanding a latent cache does not pay.
 MOST_TOKENS = 256
-WIDE_TOKENS = 16
+WIDE_TOKENS = 32
 SPARE_WIDE_TILES = 8
 Array = TypeVar("Array")
 
 
-class TileStarts(NamedTuple, Generic[Array]):
-    """Each has a token index for every tile, and one for the end of the last."""
+class TileLists(NamedTuple, Generic[Array]):
+    """Something for each of the two lists."""
 
     narrow: Array  # A decoding request's tokens.
     wide: Array  # Up to WIDE_TOKENS of a chunk.
 
 
-def tile_counts(bucket: int) -> TileStarts[int]:
-    return TileStarts(bucket, min(ceil_div(bucket, WIDE_TOKENS) + SPARE_WIDE_TILES, bucket))
+def tile_counts(bucket: int) -> TileLists[int]:
+    return TileLists(bucket, min(ceil_div(bucket, WIDE_TOKENS) + SPARE_WIDE_TILES, bucket))
 
 
 def lay_out_tiles(
     bucket: int, decodes: int, width: int, chunks: Sequence[PrefillChunk]
-) -> TileStarts[Column]:
+) -> TileLists[Column]:
+    """A token index for the start of every tile, and one for the end of the last."""
     counts, end, wide = tile_counts(bucket), decodes * width, list[int]()
     narrow = list(range(0, end, width))
     for chunk in chunks:
@@ -47,4 +48,4 @@ def lay_out_tiles(
     def padded(starts: list[int], count: int, last: int) -> Column:
         return np.array(starts + [last] * (count + 1 - len(starts)), np.int32)
 
-    return TileStarts(padded(narrow, counts.narrow, boundary), padded(wide, counts.wide, end))
+    return TileLists(padded(narrow, counts.narrow, boundary), padded(wide, counts.wide, end))

@@ -62,7 +62,7 @@ def read_measured(path: Path) -> Measured:
 
 @cache
 def choose_tilings(shape: ExpertShape, most_tokens: int, item_size: int) -> Tilings:
-    if item_size == 2 and torch.cuda.is_initialized():
+    if item_size == 2 and most_tokens > FEW_TOKENS and torch.cuda.is_initialized():
         for path in (own_file(), SHIPPED):
             by_shape = read_measured(path).cards.get(torch.cuda.get_device_name(), {})
             if measured := by_shape.get(shape.key, {}).get(most_tokens):

@@ -54,7 +54,9 @@ def tune(shape: ExpertShape) -> dict[int, Tilings]:
         most, tokens = 2**power, 2**power * 7 // 8
         routings = [_random_routes(shape, weights, tokens) for _ in range(ROUTINGS)]
         inputs = random(tokens, shape.hidden), random(tokens * shape.top_k, shape.width)
-        for gated, x, matrices in zip((True, False), inputs, weights[1:3], strict=True):
+        for gated, x, matrices in zip(
+            (True, False), inputs, (weights.gate_up, weights.down), strict=True
+        ):
             trials[most, gated] = partial(_run, x, matrices, routings, gated)
     with phase("Compiling the candidates") as current, compiling_in_parallel(current):
         for (most, _), trial in trials.items():

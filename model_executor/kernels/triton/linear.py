@@ -9,11 +9,11 @@ from torch import Tensor
 
 from model_executor.kernels.triton.activation import silu_and_mul
 from model_executor.kernels.triton.blocks import block_for
-from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
+from model_executor.kernels.triton.overlap import HOPPER_CLASS, OVERLAP, await_inputs
 
 FEW_ROWS = 16
 MOST_ROWS = 128
-PROGRAMS = 132
+PROGRAMS = range(96, 133)  # Enough to fill an H100, in one wave.
 
 
 class Tiling(NamedTuple):
@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
     """As measured within whole decode steps on an H100. None where cuBLAS is as fast."""
     rows, inputs = x.shape
-    if rows > (MOST_ROWS if gated else FEW_ROWS) or x.element_size() != 2 or not OVERLAP:
+    if rows > (MOST_ROWS if gated else FEW_ROWS) or x.element_size() != 2 or not HOPPER_CLASS:
         return None
     if rows > FEW_ROWS:
         if not (12288 <= outputs <= 16384 and inputs <= 4096):
@@ -46,11 +46,11 @@ def choose_tiling(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
 def choose_split_tiling(x: Tensor, outputs: int) -> Tiling | None:
     """For a matrix with too few outputs to fill the card."""
     (rows, inputs), tiling = x.shape, Tiling(64, 128)
-    if rows > MOST_ROWS or x.element_size() != 2 or not OVERLAP or outputs % tiling.outputs:
+    if rows > MOST_ROWS or x.element_size() != 2 or not HOPPER_CLASS or outputs % tiling.outputs:
         return None
     for splits in (8, 4, 2):
         if (
-            outputs // tiling.outputs * splits <= PROGRAMS
+            outputs // tiling.outputs * splits in PROGRAMS
             and inputs % (splits * tiling.inputs) == 0
         ):
             return tiling._replace(splits=splits)
@@ -107,7 +107,7 @@ def linear(
 
 
 def linear_terms(x: Tensor, weight: Tensor) -> Tensor:
-    if tiling := choose_split_tiling(x, len(weight)):
+    if weight.is_contiguous() and (tiling := choose_split_tiling(x, len(weight))):
         terms = x.new_empty(len(x), tiling.splits, len(weight), dtype=torch.float32)
         return _launch(x, weight, terms, tiling, gated=False)
     return linear(x, weight)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distributed.topology import ceil_div
+from model_executor.attention.short_steps import WIDE_TOKENS
 from model_executor.batch import Attend, Query
 from model_executor.kernels.reference.paged_attention import (
     PREFILL_TILE_TOKENS,
@@ -28,7 +29,7 @@ from model_executor.kernels.triton.split_plan import ITEM_FIELDS, plan_splits
 from model_executor.kv_cache import LayerCache
 
 # Wider causal tiles are prefill, which has enough programs without cutting its keys.
-WIDEST_SPLIT_TILE = 16
+WIDEST_SPLIT_TILE = WIDE_TOKENS
 
 
 class Launch(NamedTuple):

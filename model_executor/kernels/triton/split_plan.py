@@ -99,7 +99,7 @@ def plan_splits(tiles: QueryTiles, window: int | None, spare_items: int) -> Spli
         *plan,
         count,
         spare_items,
-        WIDE_RUN if tiles.width >= WIDE_TOKENS else 1,
+        WIDE_RUN if tiles.width >= WIDE_TOKENS and not tiles.bidirectional else 1,
         window,
         BLOCK,
         launch_pdl=OVERLAP,

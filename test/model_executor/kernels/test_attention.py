@@ -77,6 +77,18 @@ def test_rows_that_share_a_merging_program_match_the_reference(bench, monkeypatc
     test_paged_attention_matches_the_reference(bench, 3, 1, 24, None, requests, tile)
 
 
+@pytest.mark.parametrize("used", [4, 0])
+def test_empty_tiles_touch_nothing(bench, used):
+    layout = HeadLayout(2, CacheShape(1, 24, 24), bench.dtype, 0.2, None)
+    step = Step(bench, layout, [(300, 40), (0, 3), (9, 1)], 32)
+    starts = step.tiles.starts.tolist()[: used + 1]
+    tiles = step.tiles._replace(starts=bench.ints(starts + starts[-1:] * 3))
+    query, (actual, expected) = bench.random(44, 2, 24), bench.unwritten(2, 44, 2, 24)
+    bench.triton.plan_paged_attention(tiles, layout)(Query(query), step.cache, actual)
+    bench.reference.plan_paged_attention(tiles, layout)(Query(query), step.cache, expected)
+    bench.assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(("heads", "latent", "rope"), [(16, 512, 64), (80, 512, 64), (2, 24, 8)])
 def test_latent_attention_matches_the_reference(bench, heads, latent, rope):
     layout = HeadLayout(heads, CacheShape(1, latent + rope, 0), bench.dtype, 0.07, None)

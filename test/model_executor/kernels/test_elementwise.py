@@ -41,7 +41,7 @@ def test_skinny_products_match_the_reference(bench, outputs, inputs):
     for rows in (1, 5, 16, *((17, 64, 100) if outputs > 8192 else ())):
         x = bench.random(rows, inputs + 16)[:, 16:]
         assert (choose_tiling(x, outputs, gated=True) is not None) == (
-            torch.cuda.get_device_capability() >= (9, 0)
+            torch.cuda.get_device_capability()[0] in (9, 10)
         )
         exact = x.float() @ gate_up.float().T
         bench.assert_close(
