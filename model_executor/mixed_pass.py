@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from distributed.agreement import StepNeed, StepShape, mixed_shape
@@ -46,7 +47,8 @@ class MixedPass:
             self.runner = BreakableCudaGraphRunner[StepAttention | None, _Hidden](plan, backend)
             columns = INPUT_COLUMNS + len(TileLists._fields)
             self.buffers = StaticBuffers(plan, columns, hidden_size, weights.dtype, weights.device)
-            self._tokens = Tokens.like(self.buffers.inputs[0])
+            # Zeros, since a rehearsal looks these ids up without having written them.
+            self._tokens = Tokens(*torch.zeros_like(self.buffers.inputs[: len(Tokens._fields)]))
 
     def capture(self) -> Iterator[int]:
         if self.runner is not None:
