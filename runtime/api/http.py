@@ -30,7 +30,8 @@ PROBES = ("/health", "/health_generate", "/ready")
 # An answer with more logprobs than this is built beside the event loop.
 INLINE_LOGPROBS = 10_000
 MAX_CHUNK_LOGPROBS = 2**18
-LARGE_EVENT_BYTES = 4096
+LARGE_EVENT_BYTES = 2**15
+PAUSE_SECONDS_A_BYTE = 1e-8
 Prepare = Callable[[FrontEnd, Mapping[str, Any]], Awaitable[Call]]
 Answer = Callable[[FrontEnd, Mapping[str, Any]], Awaitable[dict[str, Any]]]
 
@@ -124,8 +125,9 @@ async def _stream(request: web.Request, call: Call, job: Job) -> web.StreamRespo
         try:
             async for chunk in call.chunks(job):
                 await response.write(event := b"data: %b\n\n" % msgspec.json.encode(chunk))
-                if len(event) > LARGE_EVENT_BYTES:  # A write yields only to a full socket.
-                    await asyncio.sleep(0)
+                # A write yields only to a full socket, and a large event took long to make.
+                if len(event) > LARGE_EVENT_BYTES:
+                    await asyncio.sleep(len(event) * PAUSE_SECONDS_A_BYTE)
         except RequestError as error:
             await response.write(b"data: %b\n\n" % msgspec.json.encode(error_body(error)))
         await response.write_eof(b"data: [DONE]\n\n")

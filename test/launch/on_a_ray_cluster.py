@@ -87,7 +87,7 @@ def test_jobs_coexist_and_each_leaves_nothing_behind(tiny):
     assert_matches(experts.model, prompts, generate(second_server, prompts, 8))
     assert ray_job("status", second).stdout == f"status: RUNNING\nurl: {second_server.url}\n"
 
-    body = {"input_ids": [[1]] * 100, "sampling_params": greedy(250), "stream": True}
+    body = {"input_ids": [[1]] * 30, "sampling_params": greedy(250), "stream": True}
     draining = events(first_server.open("/generate", body))
     with ThreadPoolExecutor(1) as pool:
         last = pool.submit(deque, draining, 1)

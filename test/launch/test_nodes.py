@@ -122,3 +122,16 @@ def test_an_inbox_takes_messages_only_from_holders_of_its_secret():
     assert [inbox.receive(), *inbox.drain()] == ["welcome"]
     for end in (inbox, wrong, right):
         end.close()
+
+
+@pytest.mark.gpu
+def test_two_replicas_each_span_two_nodes_over_nccl(tiny, node):
+    flags = ["--device", "cuda", "--dtype", "float32", "--dp", 2, "--gpu-ids", "0,0,0,0"]
+    flags += ["--nnodes", 4, "--cuda-graph-bs", 2, "--cuda-graph-bs-prefill", 16]
+    flags += ["--chunked-prefill-size", 16, "--max-total-tokens", 256, "--time-collectives"]
+    model, prompts = tiny("llama"), random_prompts(5, 20)
+    head, *_ = [node(model.path, rank, *flags) for rank in range(4)]
+    results = generate(head.ready(), prompts, 4)
+    assert_matches(model.model, prompts, results)
+    assert {result["meta_info"]["dp_rank"] for result in results} == {0, 1}
+    assert min(one["ms"] for one in head.call("/server_info")["collectives"]) > 0

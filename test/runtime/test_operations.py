@@ -129,6 +129,16 @@ def test_every_rank_writes_a_profile(server, tmp_path):
             assert any(event.get("name") == "aten::mm" for event in json.load(trace)["traceEvents"])
 
 
+@pytest.mark.gpu
+def test_a_profile_on_a_gpu_holds_its_kernels(talker, tmp_path):
+    with Server(talker.path, "--dtype", "float32", "--max-total-tokens", 256) as server:
+        server.ready().call("/start_profile", {"output_dir": str(tmp_path)})
+        generate(server, random_prompts(5), 4)
+        (path,) = server.call("/stop_profile", {})["traces"]
+    with gzip.open(path) as trace:
+        assert any(event.get("cat") == "kernel" for event in json.load(trace)["traceEvents"])
+
+
 def test_echo_scores_the_prompt_alike_streamed_and_not(server, talker):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="user")
     asked = {"model": "any", "echo": True, "logprobs": 1, "max_tokens": 3, "temperature": 0}
