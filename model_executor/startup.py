@@ -37,7 +37,7 @@ def start_executor(
         _load(site, model, folder) for model, folder in zip(config.models, checkpoints, strict=True)
     ]
 
-    with _allocating("Allocating buffers", SMALLER_STEPS) as current:
+    with _allocating("Allocating buffers", SMALLER_STEPS):
         backend = CudaGraphBackend() if config.graphs.backend == "cuda" else StaticBackend()
         executor = Executor(config, decoders, site.groups, backend)
         executor.allocate_cache(0)  # Until the pool is sized, steps run over the padding page.

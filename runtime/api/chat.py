@@ -115,10 +115,8 @@ async def prepare_chat(front_end: FrontEnd, fields: Mapping[str, Any]) -> ChatCa
     refuse_misplaced_read(fields, "vllm_xargs")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
-    tools, parallel = (
-        offered_tools(body.tools, body.tool_choice),
-        body.parallel_tool_calls is not False,
-    )
+    tools = offered_tools(body.tools, body.tool_choice)
+    parallel = body.parallel_tool_calls is not False
     size = len(msgspec.json.encode([body.messages, body.tools]))
     prompt, prompt_ids = await tokenizer.off_loop(body.render, tokenizer, tools, size=size)
 

@@ -75,10 +75,8 @@ async def prepare_completion(front_end: FrontEnd, fields: Mapping[str, Any]) -> 
     refuse_misplaced_read(fields, "vllm_xargs")
     prompts, _ = as_prompts(body.prompt, "prompt")
     check_sequence_count(len(prompts) * (body.n or 1), "prompt")
-    prompt_ids, grammar = (
-        await tokenize(front_end, prompts, "prompt"),
-        await body.grammar(front_end),
-    )
+    prompt_ids = await tokenize(front_end, prompts, "prompt")
+    grammar = await body.grammar(front_end)
     echoed: list[str] = []
     if body.echo and (tokenizer := front_end.tokenizer):
         if sum(map(len, prompt_ids)) * (body.n or 1) > MAX_CALL_TOKENS:

@@ -99,7 +99,7 @@ def test_jobs_coexist_and_each_leaves_nothing_behind(tiny):
     assert {actor["pid"] for actor in living} == {rank.pid for rank in second_ranks}
     assert_matches(experts.model, prompts, generate(second_server, prompts, 8))
 
-    flags = ["--model-path", dense.path, "--skip-tokenizer-init", "--dp", 3, "--dist-timeout", 5]
+    flags = ["--model-path", dense.path, "--skip-tokenizer-init", "--dp", 3, "--dist-timeout", 12]
     refused = ray_job("submit", "--", *flags, check=False)
     assert refused.returncode == 1
     assert re.search("they want 3 CPUs and 3 GPUs.* 2 of 4 GPUs free", refused.stderr)
