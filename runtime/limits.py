@@ -27,7 +27,7 @@ def check_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
             )
 
 
-def _check_total(count: int, most: int, things: str, field: str) -> None:
+def check_total(count: int, most: int, things: str, field: str) -> None:
     if count > most:
         raise RequestError(f"{count} {things} exceed the {most} allowed a call", field)
 
@@ -49,9 +49,9 @@ class RequestLimits:
         """Each choice takes an id. Requests with one grammar get one key for it."""
         names = requests[0].names
         biases = sum(one.choices * len(one.steering.biases) for one in requests if one.steering)
-        _check_total(biases, MAX_CALL_BIASES, "biases", f"{names.sampling}logit_bias")
+        check_total(biases, MAX_CALL_BIASES, "biases", f"{names.sampling}logit_bias")
         scores = sum(one.choices * one.prompt_logprobs for one in requests)
-        _check_total(scores, MAX_PROMPT_LOGPROBS, "logprobs", names.prompt)
+        check_total(scores, MAX_PROMPT_LOGPROBS, "logprobs", names.prompt)
         specs, grammar_keys, output_logprobs = [], dict[str, int](), 0
         for request in requests:
             spec = self._check(request, first_id, seeds.getrandbits(64))
@@ -62,7 +62,7 @@ class RequestLimits:
                 output_logprobs += request.choices * spec.logprobs.width * spec.max_new_tokens
             specs.append(spec)
             first_id += request.choices
-        _check_total(output_logprobs, MAX_OUTPUT_LOGPROBS, "logprobs", names.max_tokens)
+        check_total(output_logprobs, MAX_OUTPUT_LOGPROBS, "logprobs", names.max_tokens)
         return specs
 
     def _check(self, request: GenerationRequest, request_id: int, spare_seed: int) -> RequestSpec:

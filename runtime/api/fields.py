@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from runtime.errors import RequestError, no_tokenizer
 from runtime.front_end import FrontEnd
+from runtime.limits import check_total
 from runtime.request import GenerationRequest
 from runtime.text.tokenizer import Tokenizer
 from scheduler.requests import MAX_BIASES, Steering
@@ -137,8 +138,7 @@ def as_prompts(value: str | Sequence[Any], field: str) -> tuple[Prompts, bool]:
 
 
 def check_sequence_count(count: int, field: str) -> None:
-    if count > MAX_SEQUENCES:
-        raise RequestError(f"{count} sequences exceed the {MAX_SEQUENCES} allowed a call", field)
+    check_total(count, MAX_SEQUENCES, "sequences", field)
 
 
 def require_tokenizer(front_end: FrontEnd, field: str) -> Tokenizer:
