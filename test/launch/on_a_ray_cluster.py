@@ -1,32 +1,17 @@
 """`test_ray.py` runs this in namespaces of its own. The head has no GPU; workers have 3 and 1."""
 
-import fcntl
 import json
-import os
 import re
-import socket
-import struct
-import subprocess
-import sys
-import tempfile
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 from oracle import assert_matches, generate, greedy, random_prompts, within_seconds
+from ray_cluster import START, isolated_home, run
 from server_process import Client, all_gone, endless_stream, events
 
 DASHBOARD = "http://127.0.0.1:8265"
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-
-
-def run(*command, check=True, **variables):
-    arguments, environment = [str(part) for part in command], os.environ | variables
-    result = subprocess.run(arguments, capture_output=True, text=True, env=environment, cwd="/")
-    assert not (check and result.returncode), result.stdout + result.stderr
-    return result
 
 
 def ray_job(action, *arguments, **options):
@@ -44,22 +29,13 @@ def listed(kind, state):
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    assert not any(link.isup for link in psutil.net_if_stats().values()), "run test_ray.py instead"
-    with socket.socket() as control:
-        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        os.environ.update(HOME=home, PATH=path, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0")
-        os.environ["RAY_AUTH_MODE"] = "token"
-        run("ray", "get-auth-token", "--generate")
-        start = ["ray", "start", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
-        run(*start, "--head", "--num-cpus=0", "--num-gpus=0")
+    with isolated_home():
+        run(*START, "--head", "--num-cpus=0", "--num-gpus=0")
         for gpus in (3, 1):
             ports = f"--min-worker-port=2{gpus}000", f"--max-worker-port=2{gpus}999"
             size = f"--num-cpus={gpus}", f"--num-gpus={gpus}"
             run(
-                *start, "--address=127.0.0.1:6379", *size, *ports, "--dashboard-agent-listen-port=0"
+                *START, "--address=127.0.0.1:6379", *size, *ports, "--dashboard-agent-listen-port=0"
             )
         yield
 

@@ -20,8 +20,11 @@ ISOLATED = [
 ]
 
 
-def test_jobs_on_a_real_cluster():
-    cases = Path(__file__).with_name("on_a_ray_cluster.py")
+@pytest.mark.parametrize(
+    "name", ["on_a_ray_cluster.py", pytest.param("on_a_ray_gpu.py", marks=pytest.mark.gpu)]
+)
+def test_a_real_cluster(name):
+    cases = Path(__file__).with_name(name)
     command = [*ISOLATED, "sh", "-c", '"$@"', "init", sys.executable, "-m", "pytest", "-x", cases]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
