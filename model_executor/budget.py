@@ -46,7 +46,8 @@ def item_size(config: ExecutorConfig) -> int:
 
 def kv_bytes_per_token(config: ExecutorConfig, rank: int) -> int:
     shard = config.topology.placement(rank).attention
-    return sum(m.spec.cache_values_per_token(shard) for m in config.models) * item_size(config)
+    values = sum(model.spec.cache_values_per_token(shard) for model in config.models)
+    return values * (1 if config.fp8_cache else item_size(config))
 
 
 def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:

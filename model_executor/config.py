@@ -48,6 +48,7 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     mem_fraction_static: float | None
     max_total_tokens: int | None
     deterministic: bool
+    fp8_cache: bool
 
     @property
     def models(self) -> list[ModelConfig]:

@@ -18,6 +18,8 @@ from model_executor.kernels.reference.suite import Kernels
 from model_executor.phases import phase
 from model_executor.splitting import nearest_workable
 
+FP8_CAPABILITY = (8, 9)
+
 
 class Site(NamedTuple):
     """A rank with its device and its peers, and as yet no model."""
@@ -60,7 +62,21 @@ def select_device(config: ExecutorConfig, rank: int) -> torch.device:
             f"{nearest_workable(config.models, config.topology, visible)}; "
             f"or keep them, with --gpu-ids {shared}"
         )
+    _check_fp8_units(config, wanted[rank])
     return torch.device("cuda", wanted[rank])
+
+
+def _check_fp8_units(config: ExecutorConfig, gpu_id: int) -> None:
+    has_weights = any(model.spec.has_fp8 for model in config.models)
+    if not (has_weights or config.fp8_cache):
+        return
+    card = torch.cuda.get_device_properties(gpu_id)
+    if (card.major, card.minor) < FP8_CAPABILITY:
+        raise StartupError(
+            f"{'FP8 weights need' if has_weights else '--kv-cache-dtype fp8_e4m3 needs'} FP8 "
+            f"units, which GPU {gpu_id}, {card.name}, lacks: its compute capability is "
+            f"{card.major}.{card.minor}, and they begin at 8.9"
+        )
 
 
 def _identity(device: torch.device) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distributed.topology import Shard
+from model_executor.fp8 import E4M3
 from model_executor.models.spec import ModelSpec
 
 
@@ -14,6 +15,7 @@ class LayerCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    scales: Tensor | None = None  # If they are FP8: float32 factors for the keys and the values.
 
 
 def allocate_cache(
@@ -23,8 +25,12 @@ def allocate_cache(
     page_size: int,
     dtype: torch.dtype,
     device: torch.device,
+    scales: Tensor | None,
 ) -> list[LayerCache]:
-    """`page_count` usable pages and the padding page. Nothing reads a slot before writing it."""
+    """`page_count` usable pages and the padding page. Nothing reads a slot before writing it.
+
+    With `scales`, a pair for each layer, the pages are FP8.
+    """
     pages = page_count + 1
     shapes = [
         (pages, shape.heads, page_size, dim)
@@ -33,6 +39,11 @@ def allocate_cache(
     ]
     sizes = [torch.Size(shape).numel() for shape in shapes]
     # One allocation, so that the allocator rounds up once.
-    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)
+    parts = torch.empty(sum(sizes), dtype=dtype if scales is None else E4M3, device=device).split(
+        sizes
+    )
     tensors = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-    return [LayerCache(*tensors[index : index + 2]) for index in range(0, len(tensors), 2)]
+    return [
+        LayerCache(keys, values, None if scales is None else scales[layer])
+        for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True))
+    ]

@@ -5,9 +5,12 @@ from itertools import islice
 from math import log
 
 from distributed.errors import StartupError
-from distributed.topology import Topology, can_split_heads
+from distributed.topology import Topology, can_split_heads, ceil_div
 from model_executor.config import ModelConfig
-from model_executor.models.spec import ExpertsSpec
+from model_executor.models.matrices import attention_matrices, layer_mlps
+from model_executor.models.spec import FP8_BLOCK, SHARED_EXPERTS, ExpertsSpec, LayerSpec
+
+CUTS_A_BLOCK = f"would cut an FP8 block of {FP8_BLOCK}"
 
 
 def check_split(models: Sequence[ModelConfig], topology: Topology) -> None:
@@ -71,4 +74,24 @@ def _layer_obstacle(model: ModelConfig, topology: Topology) -> str | None:
                 return f"{mlp.count} experts cannot be split {topology.ep_size} ways"
         if mlp.width < parts:
             return f"MLPs of width {mlp.width} cannot be split {parts} ways"
+        if layer.fp8 and (obstacle := _block_obstacle(model, layer, topology)):
+            return obstacle
+    return None
+
+
+def _block_obstacle(model: ModelConfig, layer: LayerSpec, topology: Topology) -> str | None:
+    for names, width, shard, _ in layer_mlps(layer, model.placement(topology, 0)):
+        # A rank can do without a part of the MLP that is added to its experts.
+        optional = isinstance(mlp := layer.mlp, ExpertsSpec) and mlp.shared_width
+        too_few = layer.has_fp8(names) and ceil_div(width, FP8_BLOCK) < shard.parts
+        if too_few and not (optional and names == SHARED_EXPERTS):
+            return f"splitting MLPs of width {width} {shard.parts} ways {CUTS_A_BLOCK}"
+    for rank in topology.members(0):
+        for matrix in attention_matrices(layer, 0, topology.placement(rank).attention):
+            start = matrix.rows.start + matrix.columns.start  # Only one side is split.
+            if matrix.module in layer.fp8 and start % FP8_BLOCK:
+                return (
+                    f"splitting {matrix.module} over an attention group of "
+                    f"{topology.attn_tp_size} ranks {CUTS_A_BLOCK}"
+                )
     return None

@@ -63,7 +63,8 @@ def start_executor(
         )
         page_count = count_pages(site, static_bytes)
         executor.allocate_cache(page_count)
-        size = sum(t.nbytes for model in executor.models for cache in model.caches for t in cache)
+        caches = (cache for model in executor.models for cache in model.caches)
+        size = sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
         current.status = f"{page_count * config.limits.page_size:,} tokens, {gib(size)}"
 
     for runner in executor.passes:
@@ -102,7 +103,7 @@ def _load(site: Site, model: ModelConfig, folder: str | None) -> Decoder:
     name = "Loading the draft's weights" if model.is_draft else "Loading weights"
     advice = "raise --tp-size" + ", or lower --max-running-requests" * bool(model.spec.conv_taps)
     with _allocating(name, advice) as current:
-        weights = Weights(getattr(torch, config.dtype), site.device)
+        weights = Weights(getattr(torch, config.dtype), site.device, model.spec.fp8_checkpoint)
         placement = model.placement(config.topology, site.rank)
         if site.device.type == "cuda":  # Cut from one block, the tensors leave no gaps.
             size = weight_bytes(model.spec, placement, weights.dtype.itemsize)

@@ -10,26 +10,35 @@ import torch
 from torch import Tensor
 
 from distributed.errors import StartupError
+from model_executor import cache_scales
+from model_executor.fp8 import E4M3, Fp8Matrix, Weight, blocks_of, scales_shape
 from model_executor.models.spec import Naming
 from model_executor.stored_tensors import StoredTensor, open_checkpoint
 
 Kind = Literal["matrix", "embedding", "norm", "bias"]
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+SCALES = "_scale_inv"  # After an FP8 weight's name. They are factors, whatever the name suggests.
+MATRIX_STD = 0.02
 # Old checkpoints store rotary tables, which follow from the config.
 HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
 class _Part(NamedTuple):
-    target: Tensor
+    target: Weight
     spans: tuple[range, ...]
     kind: Kind
 
 
 class Weights:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, fp8_checkpoint: bool = False
+    ) -> None:
         self.dtype = dtype
         self.device = device
         self.nbytes = 0
+        self.cache_scales: dict[str, Tensor] = {}  # Whichever the checkpoint has.
+        self._fp8_checkpoint = fp8_checkpoint
+        self._stored_in_fp8: set[str] = set()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._parts: defaultdict[str, list[_Part]] = defaultdict(list)
         self._other_shapes: dict[str, tuple[int, ...]] = {}
@@ -40,16 +49,20 @@ class Weights:
         self.nbytes += tensor.nbytes
         return tensor
 
+    def allocate_fp8(self, *shape: int) -> Fp8Matrix:
+        scales = self.allocate(*scales_shape(shape), dtype=torch.float32)
+        return Fp8Matrix(self.allocate(*shape, dtype=E4M3), scales)
+
     def bind(
         self,
         name: str,
         shape: tuple[int, ...],
-        target: Tensor,
+        target: Weight,
         *spans: range,
         kind: Kind = "matrix",
     ) -> None:
         """`target` is to hold `spans` of the leading dimensions of the checkpoint's `name`."""
-        self.expect(name, shape)
+        self.expect(name, shape, fp8=isinstance(target, Fp8Matrix))
         self._parts[name].append(_Part(target, spans, kind))
 
     def whole(self, name: str, *shape: int, kind: Kind, dtype: torch.dtype | None = None) -> Tensor:
@@ -58,9 +71,12 @@ class Weights:
         self.bind(name, shape, target, kind=kind)
         return target
 
-    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+    def expect(self, name: str, shape: tuple[int, ...], fp8: bool = False) -> None:
         """`name` must be in the checkpoint, though perhaps only other ranks read it."""
         self._shapes[name] = shape
+        if fp8 and self._fp8_checkpoint:
+            self._stored_in_fp8.add(name)
+            self._shapes[name + SCALES] = scales_shape(shape)
 
     def allow_shape(self, name: str, shape: tuple[int, ...]) -> None:
         self._other_shapes[name] = shape
@@ -74,9 +90,18 @@ class Weights:
             self._check(folder, stored)
             done = 0
             for name, source in stored.items():
+                if name.endswith(cache_scales.SUFFIXES):
+                    self.cache_scales[name] = source.read(()).clone()
                 for target, spans, _ in self._parts.get(name, ()):
-                    if target.numel():
+                    if not target.nbytes:
+                        continue
+                    if not isinstance(target, Fp8Matrix):
                         target.copy_(source.read(spans))
+                    elif self._fp8_checkpoint:
+                        target.values.copy_(source.read(spans))
+                        target.scales.copy_(self._read_scales(name, stored, spans))
+                    else:
+                        target.convert_from(source.read(spans))
                     done += target.nbytes
                     yield done
 
@@ -86,24 +111,49 @@ class Weights:
         done = 0
         for name, parts in self._parts.items():
             for target, spans, kind in parts:
-                if kind in ("norm", "bias"):
+                # Ranks that hold the same slice draw the same values.
+                generator.manual_seed(zlib.crc32(f"{name}{spans}".encode()))
+                if isinstance(target, Fp8Matrix):
+                    wide = torch.empty_like(target.values, dtype=self.dtype)
+                    target.convert_from(wide.normal_(std=MATRIX_STD, generator=generator))
+                elif kind in ("norm", "bias"):
                     target.fill_(1 if kind == "norm" else 0)
                 else:
-                    # Ranks that hold the same slice draw the same values.
-                    generator.manual_seed(zlib.crc32(f"{name}{spans}".encode()))
-                    target.normal_(std=1 if kind == "embedding" else 0.02, generator=generator)
+                    std = 1 if kind == "embedding" else MATRIX_STD
+                    target.normal_(std=std, generator=generator)
                 done += target.nbytes
                 yield done
 
+    def _read_scales(
+        self, name: str, stored: dict[str, StoredTensor], spans: tuple[range, ...]
+    ) -> Tensor:
+        *leading, rows, columns = *spans, *map(range, self._shapes[name][len(spans) :])
+        scales = stored[name + SCALES].read([*leading, blocks_of(rows), blocks_of(columns)])
+        if not scales.isfinite().all():
+            raise StartupError(f"{name}{SCALES} holds a NaN or an infinity")
+        return scales
+
+    def _check_type(self, name: str, dtype: str) -> None:
+        if name in self._stored_in_fp8 and dtype != "F8_E4M3":
+            raise StartupError(
+                f"{name} is stored as {dtype}, but quantization_config implies F8_E4M3; "
+                "an unquantised module must be listed in its modules_to_not_convert"
+            )
+        if name not in self._stored_in_fp8 and dtype not in FLOAT_TYPES:
+            raise StartupError(
+                f"{name} is stored as {dtype}, but only the attention and MLP matrices that a "
+                "quantization_config covers can be quantised"
+            )
+
     def _check(self, folder: Path, stored: dict[str, StoredTensor]) -> None:
         for name, tensor in stored.items():
-            if name in self._shapes and (dtype := tensor.source.get_dtype()) not in FLOAT_TYPES:
-                raise StartupError(f"{name} is stored as {dtype}; quantisation is not supported")
+            if name in self._shapes:
+                self._check_type(name, tensor.source.get_dtype())
         missing = [name for name in self._shapes if name not in stored]
         unread = [
             name
             for name in stored.keys() - self._shapes.keys() - self._optional
-            if not name.endswith(HARMLESS_SUFFIXES)
+            if not name.endswith(HARMLESS_SUFFIXES + cache_scales.SUFFIXES)
         ]
         for names, problem in ((missing, "lacks"), (unread, "has tensors that nothing reads:")):
             if names:

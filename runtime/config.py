@@ -10,6 +10,7 @@ from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_deco
 from launch.launcher import Seat
 from model_executor.checkpoint import CONFIG_FILES, fetch
 from model_executor.config import ExecutorConfig, ModelConfig
+from model_executor.models.quantization import converted
 from model_executor.models.registry import read_model_spec
 from model_executor.models.spec import Canvas, ModelSpec
 from model_executor.splitting import check_split
@@ -76,7 +77,7 @@ def draft_steps_of(flags: Namespace) -> int:
     return int(steps)
 
 
-def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConfig:
+def read_config(flags: Namespace) -> ExecutorConfig:
     """Everything but the checkpoints, so that it can be checked before a download."""
     if flags.model_path is None:
         raise StartupError("--model-path is required")
@@ -84,17 +85,10 @@ def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConf
     spec = read_model_spec(fetch(flags.model_path, CONFIG_FILES), flags.json_model_override_args)
     if flags.sampling_defaults == "openai":
         spec = replace(spec, sampling_defaults={})
-    target = ModelConfig(spec)
+    target = ModelConfig(converted(spec) if flags.quantization else spec)
     limits = _limits(flags, target.spec, topology, steps)
     draft = _draft(flags.speculative_draft_model_path, target.spec, limits) if steps else None
-    models = [target, draft] if draft else [target]
-    for model in models:
-        if model.spec.quantization and not allow_quantized:
-            raise StartupError(
-                f"quantised checkpoints ({model.spec.quantization!r}) are not supported; "
-                "convert it to bf16, with no quantization_config"
-            )
-    check_split(models, topology)
+    check_split([target, draft] if draft else [target], topology)
     return ExecutorConfig(
         target=target,
         draft=draft,
@@ -108,6 +102,7 @@ def read_config(flags: Namespace, allow_quantized: bool = False) -> ExecutorConf
         mem_fraction_static=flags.mem_fraction_static,
         max_total_tokens=flags.max_total_tokens,
         deterministic=flags.enable_deterministic_inference,
+        fp8_cache=flags.kv_cache_dtype == "fp8_e4m3",
     )
 
 

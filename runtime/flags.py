@@ -60,6 +60,8 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--load-format", "dummy gives random weights", choices=formats, default="auto")
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", "auto is float32 on a CPU", type=values.dtype, choices=dtypes, default="auto")
+    add("--quantization", "convert an unquantised checkpoint as it loads", choices=["fp8"])
+    add("--kv-cache-dtype", "auto is --dtype", choices=["auto", "fp8_e4m3"], default="auto")
     add("--device", "auto prefers a GPU", choices=["auto", "cuda", "cpu"], default="auto")
     add("--context-length", "the longest sequence, if below the model's", type=positive_int)
     add("--random-seed", "seeds the requests that bring no seed", type=int, metavar="N")

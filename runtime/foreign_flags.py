@@ -20,7 +20,7 @@ UNSUPPORTED: Mapping[str, Sequence[str]] = {
         download-dir enable-custom-logit-processor enable-eplb enable-hierarchical-cache
         enable-lora enable-memory-saver enable-multimodal enable-priority-scheduling
         enable-return-hidden-states enable-torch-compile enable-two-batch-overlap is-embedding
-        log-requests lora-paths max-lora-rank preferred-sampling-params quantization revision
+        log-requests lora-paths max-lora-rank preferred-sampling-params revision
         speculative-draft-model-quantization""".split(),  # noqa: SIM905
         (),
     ),
@@ -28,7 +28,6 @@ UNSUPPORTED: Mapping[str, Sequence[str]] = {
     "disaggregation-mode": ("null",),
     "gpu-id-step": ("1",),
     "grammar-backend": ("llguidance",),
-    "kv-cache-dtype": ("auto",),
     "load-balance-method": ("auto",),
     "max-prefill-tokens": ("16384",),
     "model-impl": ("auto",),

@@ -18,7 +18,7 @@ from model_executor.config import ExecutorConfig
 from runtime.config import read_config, seats_of
 from runtime.flag_values import checked, positive_int
 from runtime.flags import build_parser, parse_flags
-from runtime.server_info import describe_plan
+from runtime.server_info import describe_plan, describe_precision
 from runtime.traffic import Fit, fit_traffic
 
 H100_GIB = 79.6
@@ -59,6 +59,7 @@ def plan_report(config: ExecutorConfig, budgets: list[RankBudget]) -> dict[str, 
         "attn_dp_size": topology.dp_size,
         "ep_size": topology.ep_size,
         "dtype": config.dtype,
+        **describe_precision(config),
         "graph_backend": config.graphs.backend,
         "max_total_num_tokens": min(pools),
         "total_kv_tokens": sum(pools),
@@ -80,8 +81,9 @@ def print_tables(config: ExecutorConfig, budgets: list[RankBudget], card_gib: fl
     console.print(
         f"T = {topology.tp_size} ranks in D = {topology.dp_size} attention groups of "
         f"A = {topology.attn_tp_size}; experts split {topology.ep_size} ways; {config.dtype}"
-        + f"; {topology.replicas} such replicas"
-        * (topology.replicas > 1)
+        + ", with FP8 weights" * config.target.spec.has_fp8
+        + ", with an FP8 cache" * config.fp8_cache
+        + f"; {topology.replicas} such replicas" * (topology.replicas > 1)
     )
 
     def figures(budget: RankBudget) -> tuple[int, ...]:
@@ -170,12 +172,7 @@ def _run() -> None:
     if flags.from_traffic is not None:
         print_fits(fit_traffic(flags.from_traffic, flags.max_graphs), flags.json)
         return
-    config = read_config(flags, allow_quantized=True).resolve_auto(has_gpu=True)
-    if methods := [model.spec.quantization for model in config.models if model.spec.quantization]:
-        print(
-            f"Planned in {config.dtype}: {methods[0]} weights must be converted to be served.",
-            file=sys.stderr,
-        )
+    config = read_config(flags).resolve_auto(has_gpu=True)
     card_bytes = int(flags.gpu_memory_gib * 2**30)
     seats = seats_of(flags, config.topology)
     budgets = [

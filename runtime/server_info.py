@@ -37,6 +37,7 @@ def describe_server(
     return {
         **{name: value for name, value in vars(flags).items() if name not in KEY_FLAGS},
         **ready.resolved_flags,
+        **describe_precision(config),
         "served_model_name": flags.served_model_name or flags.model_path,
         "tokenizer_path": flags.tokenizer_path or flags.model_path,
         "context_length": limits.context_length,
@@ -91,6 +92,14 @@ def _totals(plan: CapturePlan, counters: RunnerCounters) -> dict[str, int]:
         "eager_steps": counters.eager_steps,
         "real_rows": counters.real_size * plan.rows_per_request,
         "padded_rows": counters.padded_size * plan.rows_per_request,
+    }
+
+
+def describe_precision(config: ExecutorConfig) -> dict[str, str | None]:
+    """Under the flags' names, though a checkpoint can be FP8 with no flag."""
+    return {
+        "quantization": "fp8" if config.target.spec.has_fp8 else None,
+        "kv_cache_dtype": "fp8_e4m3" if config.fp8_cache else "auto",
     }
 
 

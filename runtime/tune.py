@@ -8,6 +8,7 @@ import torch
 from distributed.errors import StartupError
 from model_executor.config import ExecutorConfig
 from model_executor.kernels.triton.expert_tilings import ExpertShape, own_file, read_measured
+from model_executor.models.matrices import width_span
 from model_executor.models.spec import ExpertsSpec
 from runtime.config import read_config
 from runtime.flags import build_parser, parse_flags
@@ -21,12 +22,13 @@ def expert_shapes(config: ExecutorConfig) -> set[ExpertShape]:
             len(placement.experts.span(mlp.count)),
             mlp.routing.top_k,
             model.spec.hidden_size,
-            len(placement.expert_width.width_span(mlp.width)),
+            len(width_span(placement.expert_width, mlp.width, layer.has_fp8(mlp.names))),
+            layer.has_fp8(mlp.names),
         )
         for placement in map(config.topology.placement, range(config.topology.tp_size))
         for model in config.models
-        for mlp in {layer.mlp for layer in model.spec.layers}
-        if isinstance(mlp, ExpertsSpec)
+        for layer in set(model.spec.layers)
+        if isinstance(mlp := layer.mlp, ExpertsSpec)
     }
 
 

@@ -30,6 +30,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_fp8(tmp_path_factory):
+    """The same in FP8, with transformers' model of the dequantised weights."""
+    from fp8_models import RAGGED, save_fp8_model
+
+    return cache(lambda name: save_fp8_model(name, tmp_path_factory.mktemp(name), **RAGGED[name]))
+
+
+@pytest.fixture(scope="session")
 def talker(tmp_path_factory):
     """A tiny model that has a tokenizer too."""
     from talker import save_talker

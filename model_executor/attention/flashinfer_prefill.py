@@ -83,6 +83,6 @@ class FlashInferPrefill:
         uploaded.record()
 
         def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
-            wrapper.run(query.main[tokens], tuple(cache), out=out[tokens], enable_pdl=False)
+            wrapper.run(query.main[tokens], cache[:2], out=out[tokens], enable_pdl=False)
 
         return attend

@@ -45,13 +45,20 @@ class AttentionPlanner:
             cache = spec.cache_shape(shard)
             if isinstance(spec, LatentAttentionSpec):
                 heads = len(shard.span(spec.query_heads))
-                self._layouts[spec] = HeadLayout(heads, cache, dtype, spec.scale, None)
+                self._layouts[spec] = HeadLayout(
+                    heads, cache, dtype, spec.scale, None, config.fp8_cache
+                )
                 if not config.deterministic:  # Or prefill would round otherwise than decode.
                     self.round_keys = ROUND_VALUES // (heads * (spec.nope_dim + spec.value_dim))
                 continue
             slides = spec.window is not None and spec.window < config.limits.context_length
             layout = self._layouts[spec] = HeadLayout(
-                len(spec.heads(shard)[0]), cache, dtype, spec.scale, spec.window if slides else None
+                len(spec.heads(shard)[0]),
+                cache,
+                dtype,
+                spec.scale,
+                spec.window if slides else None,
+                config.fp8_cache,
             )
             if self._wants_flashinfer(config.attention_backend, spec, layout):
                 from model_executor.attention import flashinfer_prefill
@@ -154,13 +161,15 @@ class AttentionPlanner:
         suits = (
             self._device.type == "cuda"
             and layout.dtype.itemsize == 2
+            and not layout.fp8_cache
             and spec.relative is None
             and not self._deterministic
             and layout.cache.key_dim in FLASHINFER_HEAD_DIMS
         )
         if backend == "flashinfer" and not suits:
             raise StartupError(
-                "--attention-backend flashinfer needs CUDA, half precision, no position bias, "
+                "--attention-backend flashinfer needs CUDA, half precision in the cache too, "
+                "no position bias, "
                 f"a head size in {FLASHINFER_HEAD_DIMS}, and no deterministic mode"
             )
         return suits and backend != "triton"

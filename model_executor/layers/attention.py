@@ -8,7 +8,7 @@ from model_executor.batch import Batch, Query, StepAttention
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
 from model_executor.layers.convolution import ShortConvolution
-from model_executor.layers.linear import Part, column_parallel, project_attention, row_parallel
+from model_executor.layers.linear import Part, fused_columns, project_attention, row_parallel
 from model_executor.layers.relative_bias import RelativeBiasProjection
 from model_executor.models.spec import AttentionSpec
 
@@ -25,7 +25,7 @@ class Attention:
             Part.of_heads(f"{name}.k_proj", spec.kv_heads, kv_heads, dim),
             Part.of_heads(f"{name}.v_proj", spec.kv_heads, kv_heads, dim),
         ]
-        self._qkv = column_parallel(context, hidden, projections, spec.qkv_bias)
+        self._qkv = fused_columns(context, hidden, projections, spec.qkv_bias)
         out = Part.of_heads(f"{name}.o_proj", spec.query_heads, query_heads, dim)
         self._out = row_parallel(context, out, hidden, spec.out_bias)
         self._qk_norm = weights.allocate(2, dim) if spec.qk_norm else None

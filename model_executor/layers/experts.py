@@ -5,18 +5,15 @@ from torch import Tensor
 
 from distributed.topology import Shard
 from model_executor.batch import Batch
+from model_executor.fp8 import Weight
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.layers.context import LayerContext
 from model_executor.layers.mlp import MlpShard
-from model_executor.models.spec import ExpertNames, ExpertsSpec, MlpSpec
+from model_executor.models.matrices import width_span
+from model_executor.models.spec import SHARED_EXPERTS, ExpertNames, ExpertsSpec, MlpSpec
 
 # No score outweighs it, so the router chooses a weighted shared expert like any other.
 ALWAYS_CHOSEN_BIAS = 1e30
-SHARED_NAMES = ExpertNames(
-    gate="mlp.shared_experts.gate_proj",
-    up="mlp.shared_experts.up_proj",
-    down="mlp.shared_experts.down_proj",
-)
 
 
 class Experts:
@@ -48,13 +45,14 @@ class Experts:
         # Every token takes the shared experts, so all ranks share their work, by width.
         if count := spec.weighted_shared:
             shared = _bind_experts(
-                name, SHARED_NAMES, count, range(count), spec.width, placement.world, context
+                name, SHARED_EXPERTS, count, range(count), spec.width, placement.world, context
             )
             self._banks.insert(0, ExpertWeights(spec.count, *shared, bias))
         if spec.shared_width:
-            self._shared = MlpShard(
+            shard = MlpShard(
                 MlpSpec(spec.shared_width), f"{name}.mlp.shared_experts", placement.world, context
             )
+            self._shared = shard if shard.span else None  # There may be fewer blocks than ranks.
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         exchange = batch.exchange
@@ -84,14 +82,16 @@ def _bind_experts(
     width: int,
     shard: Shard,
     context: LayerContext,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Weight, Weight]:
     """`shard` of the width of the experts `own`: their gate and up rows, and their down rows."""
-    weights, hidden, span = context.weights, context.model.hidden_size, shard.width_span(width)
-    gate_up = weights.allocate(len(own), 2 * len(span), hidden)
-    down = weights.allocate(len(own), hidden, len(span))
+    weights, hidden = context.weights, context.model.hidden_size
+    fp8 = context.model.is_fp8(f"{layer}.{names.gate}")
+    span = width_span(shard, width, fp8)
+    allocate = weights.allocate_fp8 if fp8 else weights.allocate
+    gate_up, down = allocate(len(own), 2, len(span), hidden), allocate(len(own), hidden, len(span))
     layouts = [
-        (names.gate, gate_up[:, : len(span)], (width, hidden), (span,)),
-        (names.up, gate_up[:, len(span) :], (width, hidden), (span,)),
+        (names.gate, gate_up[:, 0], (width, hidden), (span,)),
+        (names.up, gate_up[:, 1], (width, hidden), (span,)),
         (names.down, down, (hidden, width), (range(hidden), span)),
     ]
     for module, target, shape, spans in layouts:
@@ -103,5 +103,5 @@ def _bind_experts(
             if expert in own:
                 weights.bind(name.format(expert), shape, target[expert - own.start], *spans)
             else:
-                weights.expect(name.format(expert), shape)
+                weights.expect(name.format(expert), shape, fp8)
     return gate_up, down

@@ -4,15 +4,24 @@ Decoding absorbs the up-projection into the query and the output, and attends to
 themselves. Prefill has enough queries to repay expanding the latents to per-head keys and values.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from model_executor.batch import Batch, Query, StepAttention
+from model_executor.fp8 import Fp8Heads, Fp8Matrix
+from model_executor.kernels.reference.linear import rows_by_head
 from model_executor.kv_cache import LayerCache
 from model_executor.layers.context import LayerContext
-from model_executor.layers.linear import Part, column_parallel, project_attention, row_parallel
+from model_executor.layers.linear import (
+    Part,
+    column_parallel,
+    fused_columns,
+    project_attention,
+    row_parallel,
+)
 from model_executor.models.spec import LatentAttentionSpec
 
 # The inner norms use this whatever `rms_norm_eps` says, as in the published model code.
@@ -37,15 +46,16 @@ class LatentAttention:
             rank = spec.query_rank
             query = Part.whole(f"{name}.q_a_proj", rank)
             self._query_norm = weights.whole(f"{name}.q_a_layernorm.weight", rank, kind="norm")
-            self._query_up = column_parallel(context, rank, [per_head("q_b_proj", query_dim)])
+            self._query_up = column_parallel(context, rank, per_head("q_b_proj", query_dim))
         latent = Part.whole(f"{name}.kv_a_proj_with_mqa", spec.latent_dim + spec.rope_dim)
-        self._down = column_parallel(context, hidden, [query, latent])
+        self._down = fused_columns(context, hidden, [query, latent])
         self._down_sizes = [len(query.span), latent.size]
         self._norm = weights.whole(f"{name}.kv_a_layernorm.weight", spec.latent_dim, kind="norm")
         up = per_head("kv_b_proj", spec.nope_dim + spec.value_dim)
-        self._up = column_parallel(context, spec.latent_dim, [up])
-        by_head = self._up.weight.view(self._heads, -1, spec.latent_dim)
-        self._key_up, self._value_up = by_head[:, : spec.nope_dim], by_head[:, spec.nope_dim :].mT
+        self._up = column_parallel(context, spec.latent_dim, up)
+        rows = range(spec.nope_dim + spec.value_dim)
+        self._key_up = self._absorbed(rows[: spec.nope_dim], rows_are_inputs=True)
+        self._value_up = self._absorbed(rows[spec.nope_dim :], rows_are_inputs=False)
         self._out = row_parallel(context, per_head("o_proj", spec.value_dim), hidden)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
@@ -69,6 +79,15 @@ class LatentAttention:
         batch.breaks.eager(partial(self._attend, cache), query, attended)
         return project_attention(self._out, attended, self._context, batch)
 
+    def _absorbed(self, rows: range, rows_are_inputs: bool) -> Callable[[Tensor, Tensor], None]:
+        """The product with `rows` of each head's share of the up-projection. It makes no copy."""
+        kernels, weight = self._context.kernels, self._up.weight
+        if isinstance(weight, Fp8Matrix):
+            heads = Fp8Heads(weight, rows, rows_are_inputs)
+            return lambda x, out: kernels.fp8_per_head(x, heads, out)
+        view = rows_by_head(weight, self._heads, rows, rows_are_inputs)
+        return lambda x, out: kernels.per_head(x, view, out)
+
     def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
         if count := step.absorbed_tokens:
             self._attend_absorbed(query[:count], cache, out[:count], step)
@@ -80,11 +99,11 @@ class LatentAttention:
     ) -> None:
         nope, rope = query.split([self._spec.nope_dim, self._spec.rope_dim], dim=-1)
         absorbed = query.new_empty(len(query), self._heads, self._spec.latent_dim)
-        self._context.kernels.per_head(nope, self._key_up, absorbed)
+        self._key_up(nope, absorbed)
         mixed = torch.empty_like(absorbed)
         for attend in step.work[self._spec]:
             attend(Query(absorbed, tail=rope), cache, mixed)
-        self._context.kernels.per_head(mixed, self._value_up, out)
+        self._value_up(mixed, out)
 
     def _attend_expanded(
         self, query: Tensor, cache: LayerCache, out: Tensor, step: StepAttention
@@ -93,6 +112,8 @@ class LatentAttention:
         log_sum = out.new_empty(out.shape[:2], dtype=torch.float32)
         for slots, tiles in step.latent_rounds:
             entries = cache.keys.flatten(0, 2).index_select(0, slots)
+            if cache.scales is not None:
+                entries = entries.to(out.dtype).mul_(cache.scales[0])
             latent, key_rope = entries.split([spec.latent_dim, spec.rope_dim], dim=1)
             expanded = self._up(latent).unflatten(1, (self._heads, -1))
             self._context.kernels.attend_expanded(

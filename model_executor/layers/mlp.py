@@ -1,12 +1,16 @@
 """Gated MLPs, split by width."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from distributed.topology import Shard, ceil_div
 from model_executor.batch import Batch
+from model_executor.fp8 import Fp8Matrix
 from model_executor.layers.context import LayerContext
-from model_executor.layers.linear import Part, column_parallel, row_parallel
+from model_executor.layers.linear import Linear, Part, fused_columns, row_parallel
+from model_executor.models.matrices import width_span
 from model_executor.models.spec import MlpSpec
 
 
@@ -15,22 +19,30 @@ class MlpShard:
 
     def __init__(self, spec: MlpSpec, name: str, shard: Shard, context: LayerContext) -> None:
         weights, hidden = context.weights, context.model.hidden_size
-        span = shard.width_span(spec.width)
-        gate, up, down = (
-            Part(f"{name}.{x}_proj", spec.width, span) for x in ("gate", "up", "down")
-        )
-        self._gate_up = column_parallel(context, hidden, [gate, up], spec.bias)
+        modules = [f"{name}.{x}_proj" for x in ("gate", "up", "down")]
+        self.span = width_span(shard, spec.width, any(map(context.model.is_fp8, modules)))
+        gate, up, down = (Part(module, spec.width, self.span) for module in modules)
+        self._gate_up = fused_columns(context, hidden, [gate, up], spec.bias)
         self._down = row_parallel(context, down, hidden, spec.bias)
         self._scale = (
             weights.whole(f"{name}.global_scale", 1, kind="norm") if spec.learned_scale else None
         )
+        self._fp8_mlp = None  # It passes the activations between the two layers in FP8.
+        if isinstance(self._gate_up, Linear) and not spec.bias:
+            first, second = self._gate_up.weight, self._down.weight
+            if isinstance(first, Fp8Matrix) and isinstance(second, Fp8Matrix):
+                self._fp8_mlp = partial(context.kernels.fp8_mlp, first, second)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = self._down(self._gate_up.gated(x), out)
+        out = self._fp8_mlp(x, out) if self._fp8_mlp else self._down(self._gate_up.gated(x), out)
         return out if self._scale is None else out.mul_(self._scale)
 
     def into_norm(self, x: Tensor) -> Tensor:
-        return self(x) if self._scale is not None else self._down.into_norm(self._gate_up.gated(x))
+        if self._scale is not None:
+            return self(x)
+        if self._fp8_mlp:
+            return self._fp8_mlp(x, terms=True)
+        return self._down.into_norm(self._gate_up.gated(x))
 
 
 class Mlp:

@@ -15,7 +15,7 @@ class RelativeBiasProjection:
         weights, features = context.weights, Part.of_heads(f"{name}.r_proj", heads, own, spec.dim)
         self._spec = spec
         self._kernels = context.kernels
-        self._features = column_parallel(context, context.model.hidden_size, [features])
+        self._features = column_parallel(context, context.model.hidden_size, features)
         self._by_distance = weights.whole(
             f"{name}.rel_logits_proj.proj", spec.dim, spec.extent, kind="matrix"
         )

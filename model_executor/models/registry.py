@@ -18,6 +18,7 @@ from model_executor.models import (
     qwen,
 )
 from model_executor.models.base import as_token_ids
+from model_executor.models.quantization import as_stored
 from model_executor.models.spec import ModelSpec
 
 
@@ -86,14 +87,13 @@ def _describe(stored: Any, overrides: Mapping[str, Any]) -> ModelSpec:
     quantization = (
         header.quantization_config or (header.text_config or header).quantization_config or {}
     )
-    method = quantization.get("quant_method") or quantization.get("quant_algo") or "unnamed"
     for name in header.architectures:
         if name in ARCHITECTURES:
             family = msgspec.convert(config, ARCHITECTURES[name])
             if unknown := [key for key in overrides if not (key in stored or hasattr(family, key))]:
                 raise ValueError(f"--json-model-override-args sets {unknown}, which {name} lacks")
             spec = family.describe()
-            return msgspec.structs.replace(spec, quantization=str(method) if quantization else None)
+            return as_stored(spec, quantization) if quantization else spec
     raise ValueError(
         f"unknown architecture {header.architectures}; supported: {', '.join(ARCHITECTURES)}"
     )

@@ -1,13 +1,10 @@
 """How much memory a model takes on one rank, counted from its shape alone."""
 
-from distributed.topology import Placement, Shard
-from model_executor.models.spec import (
-    AttentionSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
-    MlpSpec,
-    ModelSpec,
-)
+from collections import Counter
+
+from distributed.topology import Placement, Shard, ceil_div
+from model_executor.models.matrices import DENSE_MLP, Matrix, layer_matrices, width_span
+from model_executor.models.spec import FP8_BLOCK, AttentionSpec, ExpertsSpec, LayerSpec, ModelSpec
 from scheduler.config import SchedulerConfig
 
 
@@ -16,18 +13,15 @@ def weight_bytes(model: ModelSpec, placement: Placement, item_size: int) -> int:
     vocabulary = placement.attention.equal_share(model.vocab_size) * hidden
     values = vocabulary * (1 if model.tied_head else 2) + hidden + model.embedding_norm * hidden
     float32_values = model.conv_taps * model.conv_channels(placement.attention)
-    for layer in model.layers:
-        values += layer.mlp.learned_scale
-        values += 2 * hidden + _attention_values(layer.attention, hidden, placement.attention)
-        if isinstance(mlp := layer.mlp, MlpSpec):
-            values += _mlp_values(mlp, hidden, placement.dense_mlp)
-            continue
-        one_expert = _mlp_values(MlpSpec(mlp.width), hidden, placement.expert_width)
-        values += mlp.scored * hidden + len(placement.experts.span(mlp.count)) * one_expert
-        values += _mlp_values(MlpSpec(mlp.shared_width), hidden, placement.world)
-        values += mlp.weighted_shared * _mlp_values(MlpSpec(mlp.width), hidden, placement.world)
-        float32_values += mlp.scored * mlp.routing.biased_sigmoid
-    return values * item_size + float32_values * 4
+    matrix_bytes = 0
+    for layer, count in Counter(model.layers).items():
+        values += count * (2 * hidden + _attention_extras(layer, hidden, placement.attention))
+        values += count * _mlp_extras(layer, hidden, placement)
+        if isinstance(mlp := layer.mlp, ExpertsSpec):
+            float32_values += count * mlp.scored * mlp.routing.biased_sigmoid
+        for matrix in layer_matrices(layer, hidden, placement):
+            matrix_bytes += count * _matrix_bytes(matrix, matrix.module in layer.fp8, item_size)
+    return values * item_size + float32_values * 4 + matrix_bytes
 
 
 def conv_state_shape(
@@ -57,21 +51,27 @@ def activation_values(model: ModelSpec, placement: Placement, tokens: int, mlp_r
     return widest + 4 * tokens * hidden
 
 
-def _attention_values(spec: AttentionSpec | LatentAttentionSpec, hidden: int, shard: Shard) -> int:
-    if isinstance(spec, AttentionSpec):
-        query, key = (len(heads) * spec.head_dim for heads in spec.heads(shard))
-        biases = spec.qkv_bias * (query + 2 * key) + spec.out_bias * (shard.part == 0) * hidden
-        if relative := spec.relative:
-            biases += relative.dim * (query // spec.head_dim * hidden + relative.extent)
-        return 2 * (query + key) * hidden + biases + spec.qk_norm * 2 * spec.head_dim
-    heads = len(shard.span(spec.query_heads))
-    query = heads * (spec.nope_dim + spec.rope_dim)
-    query_values = (hidden + 1 + query) * spec.query_rank if spec.query_rank else hidden * query
-    latent = hidden * (spec.latent_dim + spec.rope_dim) + spec.latent_dim
-    up = heads * (spec.nope_dim + spec.value_dim) * spec.latent_dim
-    return query_values + latent + up + heads * spec.value_dim * hidden
+def _matrix_bytes(matrix: Matrix, fp8: bool, item_size: int) -> int:
+    rows, columns = len(matrix.rows), len(matrix.columns)
+    scales = ceil_div(rows, FP8_BLOCK) * ceil_div(columns, FP8_BLOCK)
+    return matrix.copies * (rows * columns + 4 * scales if fp8 else rows * columns * item_size)
 
 
-def _mlp_values(spec: MlpSpec, hidden: int, shard: Shard) -> int:
-    width = len(shard.width_span(spec.width))
-    return 3 * width * hidden + spec.bias * (2 * width + (shard.part == 0) * hidden)
+def _attention_extras(layer: LayerSpec, hidden: int, shard: Shard) -> int:
+    """Values outside `layer_matrices`: biases and norms."""
+    if not isinstance(spec := layer.attention, AttentionSpec):
+        return (spec.query_rank or 0) + spec.latent_dim
+    query, key = map(len, spec.heads(shard))
+    values = spec.qkv_bias * (query + 2 * key) * spec.head_dim + spec.qk_norm * 2 * spec.head_dim
+    if relative := spec.relative:
+        values += relative.dim * (query * hidden + relative.extent)
+    return values + spec.out_bias * (shard.part == 0) * hidden
+
+
+def _mlp_extras(layer: LayerSpec, hidden: int, placement: Placement) -> int:
+    """The same: biases, or a router."""
+    if isinstance(mlp := layer.mlp, ExpertsSpec):
+        return mlp.learned_scale + mlp.scored * hidden
+    shard = placement.dense_mlp
+    width = len(width_span(shard, mlp.width, layer.has_fp8(DENSE_MLP)))
+    return mlp.learned_scale + mlp.bias * (2 * width + (shard.part == 0) * hidden)

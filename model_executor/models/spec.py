@@ -7,6 +7,8 @@ import msgspec
 from distributed.topology import Shard, split_heads
 from model_executor.models.rope import RopeSpec
 
+FP8_BLOCK = 128  # An FP8 matrix has a scale for each square of this side.
+
 
 class CacheShape(NamedTuple):
     """What one attention layer keeps for each token, on one rank."""
@@ -100,6 +102,17 @@ class ExpertNames(msgspec.Struct, frozen=True):
     up: str = "mlp.experts.{}.up_proj"
     down: str = "mlp.experts.{}.down_proj"
 
+    @property
+    def matrices(self) -> tuple[str, str, str]:
+        return self.gate, self.up, self.down
+
+
+SHARED_EXPERTS = ExpertNames(
+    gate="mlp.shared_experts.gate_proj",
+    up="mlp.shared_experts.up_proj",
+    down="mlp.shared_experts.down_proj",
+)
+
 
 class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     count: int
@@ -130,6 +143,10 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
 class LayerSpec(msgspec.Struct, frozen=True):
     attention: AttentionSpec | LatentAttentionSpec
     mlp: MlpSpec | ExpertsSpec
+    fp8: tuple[str, ...] = ()  # The modules whose weights are held in FP8, as `Matrix` names them.
+
+    def has_fp8(self, mlp: ExpertNames) -> bool:
+        return any(module in self.fp8 for module in mlp.matrices)
 
 
 class Canvas(msgspec.Struct, frozen=True):
@@ -173,12 +190,21 @@ class ModelSpec(msgspec.Struct, frozen=True):
     conv_taps: int = 0
     canvas: Canvas | None = None
     naming: Naming = Naming()
-    quantization: str | None = None  # The method that config.json names.
+    fp8_checkpoint: bool = False  # If not, any FP8 matrices are converted as they load.
     sampling_defaults: dict[str, int | float] = {}  # From generation_config.json.
 
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(layer.fp8 for layer in self.layers)
+
+    def is_fp8(self, module: str) -> bool:
+        """For a whole name, such as "model.layers.3.mlp.up_proj"."""
+        _, _, index, within = module.split(".", 3)
+        return within in self.layers[int(index)].fp8
 
     def cache_values_per_token(self, shard: Shard) -> int:
         shapes = (layer.attention.cache_shape(shard) for layer in self.layers)

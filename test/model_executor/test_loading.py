@@ -69,7 +69,7 @@ def edited(tiny, tmp_path):
         ({"model.extra": torch.ones(1)}, "nothing reads: 'model.extra'"),
         ({NORM: torch.ones(3)}, r"has shape \(3,\), but config.json implies \(64,\)"),
         ({NORM: torch.ones(64, dtype=torch.int8)}, "stored as I8"),
-        ({NORM: torch.ones(32, dtype=torch.uint8), NORM + "_scale": torch.ones(1)}, "quantisation"),
+        ({NORM: torch.ones(32, dtype=torch.uint8), NORM + "_scale": torch.ones(1)}, "stored as U8"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(edited, tensors, cause):

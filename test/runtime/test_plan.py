@@ -1,9 +1,14 @@
 import json
+import re
 import subprocess
 import sys
+from math import ceil, prod
 
 import pytest
+import torch
+from fp8_models import CONFIG
 from oracle import greedy
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 from benchmark.suite import DATA
 from runtime import Engine
@@ -27,7 +32,6 @@ DEEPSEEK_V3 = {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
     "vocab_size": 129280,
-    "quantization_config": {"quant_method": "fp8"},
 }
 
 
@@ -80,6 +84,30 @@ def test_it_plans_deepseek_v3_on_32_gpus(tmp_path):
     )
     assert [rank["moe_ep_rank"] for rank in split["ranks"]] == list(range(32))
     assert split["total_kv_tokens"] == 8 * split["max_total_num_tokens"] > 0
+
+
+@pytest.mark.parametrize(("groups", "expert_shards"), [(1, 1), (16, 16), (2, 4)])
+def test_deepseek_v3s_fp8_weights_agree_with_transformers_shapes(tmp_path, groups, expert_shards):
+    config = json.loads((MODELS / "deepseek-v2-lite/config.json").read_text()) | DEEPSEEK_V3
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": CONFIG}))
+    with torch.device("meta"):
+        model = DeepseekV3ForCausalLM(DeepseekV3Config(**config | {"model_type": "deepseek_v3"}))
+    expected = 0
+    for name, tensor in model.state_dict().items():
+        size = tensor.numel() * (4 if "correction_bias" in name else 2)
+        if "_proj" in name:
+            *experts, rows, columns = tensor.shape
+            size = tensor.numel() + 4 * prod(experts) * ceil(rows / 128) * ceil(columns / 128)
+        if re.search("norm|_a_proj|mlp.gate[.]", name):
+            expected += size
+        else:  # Split over all ranks, or within a group.
+            expected += size / (16 if ".mlp." in name else 16 / groups)
+    flags = ["--tp", 16, "--attn-dp-size", groups, "--ep", expert_shards, "--json"]
+    report = json.loads(
+        plan("--model-path", tmp_path, "--kv-cache-dtype", "fp8_e4m3", *flags).stdout
+    )
+    assert [rank["weight_bytes"] for rank in report["ranks"]] == [expected] * 16
+    assert report["ranks"][0]["kv_bytes_per_token"] == 61 * 576
 
 
 def test_groups_that_gather_are_fitted_to_the_busiest(tiny, tmp_path):

@@ -8,8 +8,10 @@ import transformers
 from in_process import start
 from oracle import generate, half_precision_errors, random_prompts
 
+from benchmark.fp8 import SETTINGS
 from benchmark.suite import model_path
 from model_executor.deferred_sampling import allow_all
+from model_executor.fp8 import Fp8Matrix
 from runtime import Engine
 from scheduler.requests import LogprobQuery, RequestSpec, Sampling, Steering
 from scheduler.scheduler import Scheduler
@@ -19,8 +21,7 @@ SHAPES = ["qwen3-0.6b", "llama-3.1-8b", "qwen3-30b-a3b", "deepseek-v2-lite"]
 LIMITS = {"context_length": 4096, "max_total_tokens": 32_768, "skip_tokenizer_init": True}
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
+def save_two_layers(shape, folder):
     config = transformers.AutoConfig.from_pretrained(model_path(shape)).to_dict()
     config |= {"num_hidden_layers": 2, "vocab_size": 8192, "layer_types": None}
     config = {key: value for key, value in config.items() if not key.endswith("token_id")}
@@ -29,8 +30,11 @@ def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
         half = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
         ).eval()
-    half.save_pretrained(tmp_path)
-    exact = copy.deepcopy(half).float()
+    half.save_pretrained(folder)
+    return half
+
+
+def assert_within_twice_the_error(shape, folder, exact, rival, **flags):
     batches = {
         "one graph": [100],
         "a few rows": [9] * 8,
@@ -38,11 +42,12 @@ def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
         "many rows": [5] * 120,
         "eager": [3000, 1700],
     }
-    with Engine(tmp_path, cuda_graph_bs=[1, 8, 64, 128], log_level="warning", **LIMITS) as engine:
+    flags |= {"cuda_graph_bs": [1, 8, 64, 128], "log_level": "warning", **LIMITS}
+    with Engine(folder, **flags) as engine:
         for seed, (path, lengths) in enumerate(batches.items()):
             prompts = random_prompts(*lengths, seed=seed)
             results = generate(engine, prompts, 24)[-8:]
-            ours, theirs = half_precision_errors(exact, half, prompts[-8:], results)
+            ours, theirs = half_precision_errors(exact, rival, prompts[-8:], results)
             print(f"{shape}, {path}: median {ours.median():.4f}, theirs {theirs.median():.4f}")
             assert ours.median() <= 2 * theirs.median()
             assert ours.quantile(0.9) <= 2 * theirs.quantile(0.9)
@@ -50,10 +55,28 @@ def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_no_request_compiles_a_kernel_once_the_server_is_ready(shape, monkeypatch):
+def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
+    half = save_two_layers(shape, tmp_path)
+    assert_within_twice_the_error(shape, tmp_path, copy.deepcopy(half).float(), half)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
+def test_fp8_activations_and_cache_cost_about_what_fp8_weights_do(shape, tmp_path):
+    plain = save_two_layers(shape, tmp_path).float()
+    rounded = copy.deepcopy(plain)
+    for name, weight in rounded.named_parameters():
+        if "_proj" in name:
+            weight.copy_(Fp8Matrix.quantize(weight).dequantize(torch.float32))
+    assert_within_twice_the_error(shape, tmp_path, rounded, plain, **SETTINGS["both"])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("precision", ["unquantised", "both"])
+def test_no_request_compiles_a_kernel_once_the_server_is_ready(shape, precision, monkeypatch):
     from triton import knobs
 
-    overrides = {"json_model_override_args": {"num_hidden_layers": 2}}
+    overrides = {"json_model_override_args": {"num_hidden_layers": 2}} | SETTINGS[precision]
     executor, pages = start(model_path(shape), load_format="dummy", **overrides, **LIMITS)
     compiled, vocab_size = [], executor.config.target.spec.vocab_size
     monkeypatch.setattr(

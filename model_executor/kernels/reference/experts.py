@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from model_executor.fp8 import Weight, dequantized
 from model_executor.kernels.reference.activation import silu_and_mul
 from model_executor.models.spec import Routing
 
@@ -13,8 +14,8 @@ class ExpertWeights(NamedTuple):
     """This rank's experts, which are numbered from `first`."""
 
     first: int
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Weight  # [experts, 2, width, hidden]
+    down: Weight  # [experts, hidden, width], and FP8 if `gate_up` is.
     choice_bias: Tensor | None  # One for each expert of the model.
 
 
@@ -32,9 +33,11 @@ def mix_experts(
     ids = torch.where(is_real[:, None] != 0, ids - experts.first, -1)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
-        if 0 <= expert < len(experts.down):
+        if 0 <= expert < experts.down.shape[0]:
             rows, choices = (ids == expert).nonzero(as_tuple=True)
-            result = silu_and_mul(x[rows] @ experts.gate_up[expert].T) @ experts.down[expert].T
+            gate_up = dequantized(experts.gate_up[expert], x.dtype).flatten(0, 1)
+            down = dequantized(experts.down[expert], x.dtype)
+            result = silu_and_mul(x[rows] @ gate_up.T) @ down.T
             total[rows] += result * weights[rows, choices, None]
     out.copy_(total if shared is None else total + shared)
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from model_executor.batch import Attend
+from model_executor.fp8 import Fp8Heads, Fp8Matrix
 from model_executor.kernels.reference import activation, experts, linear, paged_attention
+from model_executor.kernels.reference.fp8 import dequantize_heads
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.models.spec import Routing
@@ -41,6 +43,30 @@ class InvariantKernels(Kernels):
         for row, target in zip(_alone(x), out.split(1), strict=True):
             linear.per_head(row, weights, result := target.new_empty(target.shape))
             target.copy_(result)
+
+    @staticmethod
+    def fp8_linear(
+        x: Tensor,
+        weight: Fp8Matrix,
+        out: Tensor | None = None,
+        terms: bool = False,
+    ) -> Tensor:
+        return InvariantKernels.linear(x, weight.dequantize(x.dtype), out)
+
+    @staticmethod
+    def fp8_mlp(
+        gate_up: Fp8Matrix,
+        down: Fp8Matrix,
+        x: Tensor,
+        out: Tensor | None = None,
+        terms: bool = False,
+    ) -> Tensor:
+        activated = InvariantKernels.gated_linear(x, gate_up.dequantize(x.dtype))
+        return InvariantKernels.fp8_linear(activated, down, out)
+
+    @staticmethod
+    def fp8_per_head(x: Tensor, weights: Fp8Heads, out: Tensor) -> None:
+        InvariantKernels.per_head(x, dequantize_heads(x, weights), out)
 
     @staticmethod
     def mix_experts(

@@ -29,3 +29,9 @@ def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
 def per_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
     """[tokens, heads, inputs] times each head's own [inputs, outputs]."""
     torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
+
+
+def rows_by_head(matrix: Tensor, heads: int, rows: range, rows_are_inputs: bool) -> Tensor:
+    """The same `rows` of each head's share of `matrix`, as weights for `per_head`."""
+    own = matrix.view(heads, -1, matrix.shape[1])[:, rows.start : rows.stop]
+    return own if rows_are_inputs else own.mT

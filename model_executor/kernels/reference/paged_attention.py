@@ -33,6 +33,7 @@ class HeadLayout(NamedTuple):
     dtype: torch.dtype
     scale: float
     window: int | None
+    fp8_cache: bool = False
 
 
 def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
@@ -43,11 +44,15 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
         page_size, value_dim, latent = cache.keys.shape[2], out.shape[-1], not heads.cache.value_dim
         whole = query.main if query.tail is None else torch.cat([query.main, query.tail], dim=-1)
+        key_scale, value_scale = (1, 1) if cache.scales is None else cache.scales.tolist()
         for start, end in pairwise(sorted(set(starts))):
             length = positions[end - 1] + 1
             pages = tiles.page_table[rows[start], : ceil_div(length, page_size)]
-            keys = _read(cache.keys, pages, length)
-            values = keys[..., :value_dim] if latent else _read(cache.values, pages, length)
+            keys = _read(cache.keys, pages, length) * key_scale
+            if latent:
+                values = keys[..., :value_dim]
+            else:
+                values = _read(cache.values, pages, length) * value_scale
             # [KV heads, heads that share one, tokens, dim]
             grouped = whole[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)).float()
             scores = torch.einsum("hgqd,hkd->hgqk", grouped, keys) * heads.scale

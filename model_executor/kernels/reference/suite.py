@@ -4,6 +4,7 @@ from model_executor.kernels.reference import (
     activation,
     convolution,
     experts,
+    fp8,
     latent_prefill,
     linear,
     norm,
@@ -20,6 +21,9 @@ class Kernels:
     advance = staticmethod(table.advance)
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
     convolve = staticmethod(convolution.convolve)
+    fp8_linear = staticmethod(fp8.fp8_linear)
+    fp8_mlp = staticmethod(fp8.fp8_mlp)
+    fp8_per_head = staticmethod(fp8.fp8_per_head)
     linear_terms = staticmethod(linear.linear_terms)
     gated_linear = staticmethod(linear.gated_linear)
     per_head = staticmethod(linear.per_head)  # Before `linear` hides that module.

@@ -35,10 +35,12 @@ class ExpertShape(NamedTuple):
     top_k: int
     hidden: int
     width: int
+    fp8: bool = False
 
     @property
     def key(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self._asdict().items())
+        sizes = (f"{name}={value}" for name, value in self._asdict().items() if name != "fp8")
+        return " ".join(sizes) + " fp8" * self.fp8
 
 
 class Measured(msgspec.Struct, kw_only=True):
@@ -62,7 +64,7 @@ def read_measured(path: Path) -> Measured:
 
 @cache
 def choose_tilings(shape: ExpertShape, most_tokens: int, item_size: int) -> Tilings:
-    if item_size == 2 and most_tokens > FEW_TOKENS and torch.cuda.is_initialized():
+    if item_size <= 2 and most_tokens > FEW_TOKENS and torch.cuda.is_initialized():
         for path in (own_file(), SHIPPED):
             by_shape = read_measured(path).cards.get(torch.cuda.get_device_name(), {})
             if measured := by_shape.get(shape.key, {}).get(most_tokens):
@@ -73,6 +75,8 @@ def choose_tilings(shape: ExpertShape, most_tokens: int, item_size: int) -> Tili
 
 def tilings_by_rule(pairs_per_expert: float, item_size: int) -> Tilings:
     """As measured on an H100."""
+    if item_size == 1:
+        return _fp8_tilings_by_rule(pairs_per_expert)
     if item_size == 4:
         tiling = Tiling(16, 32, 32, 4, 2)
     elif pairs_per_expert <= 12:
@@ -84,3 +88,12 @@ def tilings_by_rule(pairs_per_expert: float, item_size: int) -> Tilings:
     else:
         return Tilings(Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 64, 8, 3))
     return Tilings(tiling, tiling)
+
+
+def _fp8_tilings_by_rule(pairs_per_expert: float) -> Tilings:
+    """A tile is one block of scales."""
+    if pairs_per_expert <= 12:
+        return Tilings(Tiling(16, 128, 128, 8, 5), Tiling(16, 128, 128, 4, 3))
+    if pairs_per_expert <= 24:
+        return Tilings(Tiling(32, 128, 128, 4, 3), Tiling(32, 128, 128, 4, 3))
+    return Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 4, 3))

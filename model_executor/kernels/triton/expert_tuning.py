@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from model_executor.fp8 import Fp8Matrix, Weight
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.kernels.triton.expert_tilings import FEW_TOKENS, ExpertShape, Tiling, Tilings
 from model_executor.kernels.triton.experts import expert_product
+from model_executor.kernels.triton.fp8_experts import fp8_activations, fp8_expert_product
+from model_executor.kernels.triton.fp8_rows import quantize
 from model_executor.kernels.triton.rehearsal import compiling_in_parallel
 from model_executor.kernels.triton.routing import Routes, route
-from model_executor.models.spec import ExpertsSpec, Routing
+from model_executor.models.spec import FP8_BLOCK, ExpertsSpec, Routing
 from model_executor.phases import phase
 
 # Each of a graph's launches has its own routing, so that weights come from memory and not from L2.
@@ -23,10 +26,14 @@ ROUTINGS = 12
 REPEATS = 3
 # Every distinct tiling is a kernel to compile, so a new one must win by this much.
 WORTH_A_KERNEL = 1.01
+Product = Callable[[Routes, Tiling], object]
 
 
 def candidates(shape: ExpertShape, tokens: int) -> Iterator[Tiling]:
     load = tokens * shape.top_k / shape.experts
+    if shape.fp8:
+        yield from _fp8_candidates(load)
+        return
     if load <= 16:
         for outputs, inputs, stages in product((32, 64), (64, 128, 256), (3, 4, 6)):
             yield Tiling(16, outputs, inputs, 4, stages)
@@ -38,16 +45,18 @@ def candidates(shape: ExpertShape, tokens: int) -> Iterator[Tiling]:
             yield Tiling(128, outputs, 64, warps, stages)
 
 
+def _fp8_candidates(load: float) -> Iterator[Tiling]:
+    suits = {16: load <= 32, 32: 4 <= load <= 64, 64: load >= 8}
+    for pairs, warps, stages in product(filter(suits.get, suits), (4, 8), (3, 4, 5)):
+        yield Tiling(pairs, FP8_BLOCK, FP8_BLOCK, warps, stages)
+
+
 @torch.inference_mode()
 def tune(shape: ExpertShape) -> dict[int, Tilings]:
     """By the most tokens."""
     random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    weights = ExpertWeights(
-        0,
-        random(shape.own_experts, 2 * shape.width, shape.hidden) * 0.02,
-        random(shape.own_experts, shape.hidden, shape.width) * 0.02,
-        None,
-    )
+    gate_up = _random_weight(shape, 2, shape.width, shape.hidden)
+    weights = ExpertWeights(0, gate_up, _random_weight(shape, shape.hidden, shape.width), None)
     trials: dict[tuple[int, bool], Callable[[Tiling], None]] = {}
     # A few tokens keep the rule: their time depends on the kernels around them, which are not here.
     for power in range(FEW_TOKENS.bit_length(), ExpertsSpec.most_rows.bit_length()):
@@ -57,7 +66,7 @@ def tune(shape: ExpertShape) -> dict[int, Tilings]:
         for gated, x, matrices in zip(
             (True, False), inputs, (weights.gate_up, weights.down), strict=True
         ):
-            trials[most, gated] = partial(_run, x, matrices, routings, gated)
+            trials[most, gated] = partial(_run, _product_of(x, matrices, gated), routings)
     with phase("Compiling the candidates") as current, compiling_in_parallel(current):
         for (most, _), trial in trials.items():
             for tiling in candidates(shape, most):
@@ -79,11 +88,22 @@ def _random_routes(shape: ExpertShape, weights: ExpertWeights, tokens: int) -> R
     return route(logits, is_real, Routing(shape.top_k, True), weights, filed=True)
 
 
-def _run(
-    x: Tensor, weights: Tensor, routings: Sequence[Routes], gated: bool, tiling: Tiling
-) -> None:
+def _random_weight(shape: ExpertShape, *sizes: int) -> Weight:
+    weight = torch.randn(shape.own_experts, *sizes, device="cuda", dtype=torch.bfloat16) * 0.02
+    return Fp8Matrix.quantize(weight) if shape.fp8 else weight
+
+
+def _product_of(x: Tensor, weights: Weight, gated: bool) -> Product:
+    if isinstance(weights, Tensor):
+        return partial(expert_product, x, weights)
+    if gated:
+        return partial(fp8_activations, x, weights)
+    return partial(fp8_expert_product, quantize(x), weights, dtype=x.dtype)
+
+
+def _run(multiply: Product, routings: Sequence[Routes], tiling: Tiling) -> None:
     for routes in routings:
-        expert_product(x, weights, routes, tiling, gated)
+        multiply(routes, tiling)
 
 
 def _time(work: Callable[[], None]) -> float:

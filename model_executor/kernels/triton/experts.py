@@ -1,12 +1,14 @@
-"""The experts' grouped matrix products and their weighted sum. Launch sizes ignore the routing."""
+"""The experts' grouped matrix products and their weighted sum."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from distributed.topology import ceil_div
+from model_executor.fp8 import Fp8Matrix
 from model_executor.kernels.reference.experts import ExpertWeights
 from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.expert_tiles import count_tiles, own_tile
 from model_executor.kernels.triton.expert_tilings import (
     FEW_TOKENS,
     ExpertShape,
@@ -14,44 +16,13 @@ from model_executor.kernels.triton.expert_tilings import (
     choose_tilings,
     tilings_by_rule,
 )
+from model_executor.kernels.triton.fp8_experts import fp8_activations, fp8_expert_product
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.routing import Routes, route
 from model_executor.models.spec import Routing
 
 SUM_BLOCK = 512
 UNIFORM_LOAD = 32
-
-
-@triton.jit
-def _filed_tile(
-    counts_ptr, pairs_ptr, token_count,
-    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
-):  # fmt: skip
-    """This program's expert, or -1, and its pairs. Tiles are numbered through the experts."""
-    experts = tl.arange(0, BLOCK_EXPERTS)
-    counts = tl.load(counts_ptr + experts, experts < EXPERTS, 0)
-    tiles = tl.cdiv(counts, BLOCK_PAIRS)
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
-    expert = tl.sum(earlier.to(tl.int32))
-    tile = tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))
-    places = tile * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    present = places < tl.load(counts_ptr + expert, expert < EXPERTS, 0)
-    pairs = tl.load(pairs_ptr + expert * token_count + places, present, -1)
-    return tl.where(expert < EXPERTS, expert, -1), pairs
-
-
-@triton.jit
-def _unfiled_tile(
-    choices_ptr, token_count, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_PAIRS: tl.constexpr
-):
-    """The same for a few tokens. There is a program for each pair, and an expert's first works."""
-    tokens, choices = tl.arange(0, BLOCK_PAIRS)[:, None], tl.arange(0, BLOCK_K)[None, :]
-    pairs = tokens * TOP_K + choices
-    chosen = tl.load(choices_ptr + pairs, (tokens < token_count) & (choices < TOP_K), -1)
-    expert = tl.load(choices_ptr + tl.program_id(1))
-    own = tl.max(tl.where(chosen == expert, pairs, -1), 1)
-    is_first = tl.min(tl.where(own < 0, tl.program_id(1), own)) == tl.program_id(1)
-    return tl.where(is_first, expert, -1), own
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -63,12 +34,9 @@ def _expert_product(
 ):  # fmt: skip
     """One row of `out` for each pair. GATED reads its token's row, else the pair's own."""
     await_inputs()
-    if counts_ptr is None:
-        expert, pairs = _unfiled_tile(pairs_ptr, token_count, TOP_K, BLOCK_K, BLOCK_PAIRS)
-    else:
-        expert, pairs = _filed_tile(
-            counts_ptr, pairs_ptr, token_count, EXPERTS, BLOCK_EXPERTS, BLOCK_PAIRS
-        )
+    expert, pairs = own_tile(
+        counts_ptr, pairs_ptr, token_count, EXPERTS, TOP_K, BLOCK_EXPERTS, BLOCK_K, BLOCK_PAIRS
+    )
     if expert < 0:
         return
     present, pairs = pairs >= 0, tl.maximum(pairs, 0).to(tl.int64)
@@ -116,22 +84,12 @@ def _weighted_sum(
     tl.store(out_ptr + token * HIDDEN + columns, total, inside)
 
 
-def expert_product(
-    x: Tensor, weights: Tensor, routes: Routes, tiling: Tiling, gated: bool
-) -> Tensor:
-    tokens, top_k = routes.weights.shape
-    experts, outputs, inputs = weights.shape
-    outputs //= 2 if gated else 1
+def expert_product(x: Tensor, weights: Tensor, routes: Routes, tiling: Tiling) -> Tensor:
+    (tokens, top_k), (experts, *halves, outputs, inputs) = routes.weights.shape, weights.shape
     out = x.new_empty(tokens * top_k, outputs)
-    # Each expert in use can leave one tile partly filled.
-    in_use = min(experts, len(out))
-    most_tiles = min(
-        in_use + (len(out) - in_use) // tiling.pairs, experts * ceil_div(tokens, tiling.pairs)
-    )
-    tiles = len(out) if routes.counts is None else most_tiles
-    _expert_product[(ceil_div(outputs, tiling.outputs), tiles)](
+    _expert_product[(ceil_div(outputs, tiling.outputs), count_tiles(routes, experts, tiling))](
         x, weights, out, routes.counts, routes.pairs, tokens,
-        experts, outputs, inputs, gated, top_k, block_for(experts), block_for(top_k),
+        experts, outputs, inputs, bool(halves), top_k, block_for(experts), block_for(top_k),
         tiling.pairs, tiling.outputs, tiling.inputs,
         num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=OVERLAP,
     )  # fmt: skip
@@ -151,14 +109,21 @@ def mix_experts(
     """If `uniform`, any number of tokens gets the same tiles."""
     tokens, hidden = x.shape
     routes = route(router_logits, is_real, routing, experts, uniform or tokens > FEW_TOKENS)
+    gate_up, down = experts.gate_up, experts.down
+    fp8 = isinstance(down, Fp8Matrix)
+    item_size = 1 if fp8 else x.element_size()
     if uniform:
-        first, second = tilings_by_rule(UNIFORM_LOAD, x.element_size())
+        first, second = tilings_by_rule(UNIFORM_LOAD, item_size)
     else:
-        own, _, width = experts.down.shape
-        shape = ExpertShape(router_logits.shape[1], own, routing.top_k, hidden, width)
-        first, second = choose_tilings(shape, block_for(tokens), x.element_size())
-    activated = expert_product(x, experts.gate_up, routes, first, gated=True)
-    results = expert_product(activated, experts.down, routes, second, gated=False)
+        own, _, width = down.shape
+        shape = ExpertShape(router_logits.shape[1], own, routing.top_k, hidden, width, fp8)
+        first, second = choose_tilings(shape, block_for(tokens), item_size)
+    if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
+        results = expert_product(expert_product(x, gate_up, routes, first), down, routes, second)
+    else:
+        assert isinstance(gate_up, Fp8Matrix) and isinstance(down, Fp8Matrix)
+        activated = fp8_activations(x, gate_up, routes, first)
+        results = fp8_expert_product(activated, down, routes, second, x.dtype)
     _weighted_sum[(tokens, ceil_div(hidden, SUM_BLOCK))](
         results,
         routes.weights,

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distributed.topology import ceil_div
-from model_executor.kernels.triton import activation, experts, paged_attention
+from model_executor.kernels.triton import activation, experts, fp8_linear, paged_attention
 from model_executor.kernels.triton.suite import TritonKernels
 
 BLOCK_ROWS, BLOCK_OUT = 64, 64
@@ -66,6 +66,8 @@ def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
 
 
 class InvariantTritonKernels(TritonKernels):
+    fp8_mlp = staticmethod(partial(fp8_linear.fp8_mlp, uniform=True))
+    fp8_linear = staticmethod(partial(fp8_linear.fp8_linear, uniform=True))
     gated_linear = staticmethod(gated_linear)
     linear = staticmethod(linear)
     linear_terms = linear

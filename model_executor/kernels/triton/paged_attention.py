@@ -16,6 +16,7 @@ from model_executor.kernels.reference.paged_attention import (
     QueryTiles,
 )
 from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.fp8_pairs import load_pairs
 from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
 from model_executor.kernels.triton.softmax import (
     LOG2_E,
@@ -51,17 +52,17 @@ def choose_launch(heads: HeadLayout, tile_rows: int, tile_count: int) -> Launch:
     # Longer blocks read faster, but are too coarse for a batch that has to be cut up.
     if rows == 16 and tile_count * heads.cache.heads >= programs:
         keys *= 2
-    return Launch(rows, keys, 4, 2, programs)
+    return Launch(rows, keys, 4, 3 if heads.fp8_cache else 2, programs)
 
 
 @triton.jit(do_not_specialize=["tile_count", "table_stride"])
 def _attend(
-    query_ptr, tail_ptr, bias_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, log_sum_ptr,
-    items_ptr, first_items_ptr, pages_ptr, tile_count, table_stride, scale,
+    query_ptr, tail_ptr, bias_ptr, keys_ptr, values_ptr, scales_ptr, out_ptr, partial_ptr,
+    log_sum_ptr, items_ptr, first_items_ptr, pages_ptr, tile_count, table_stride, scale,
     QUERY_STRIDE: tl.constexpr, TAIL_STRIDE: tl.constexpr, TAIL_HEAD_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, EXTENT: tl.constexpr,
-    CAUSAL: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    CAUSAL: tl.constexpr, PAIRED: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -82,28 +83,45 @@ def _attend(
     present = offsets < token_count
     tokens = (first_token + offsets).to(tl.int64)
     query = load_heads(query_ptr + tokens * QUERY_STRIDE + heads * DIM, present, DIM, BLOCK_DIM)
+    if scales_ptr is not None:
+        scale *= tl.load(scales_ptr)
+        value_scale = tl.load(scales_ptr + (1 if tail_ptr is None else 0))
+        if query.dtype == tl.bfloat16:  # FP8 widens to float16 in one instruction a pair.
+            query = query.to(tl.float16)
     if tail_ptr is not None:
         tails = tail_ptr + tokens * TAIL_STRIDE + heads * TAIL_HEAD_STRIDE
-        query_tail = load_heads(tails, present, TAIL, BLOCK_TAIL)
+        query_tail = load_heads(tails, present, TAIL, BLOCK_TAIL).to(query.dtype)
 
     peak = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
-    weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    if PAIRED:  # Then `query`, `keys`, `values` and `weighted` are the even columns.
+        query, odd_query = tl.split(query.reshape(BLOCK_ROWS, BLOCK_DIM // 2, 2))
+    weighted = tl.zeros(query.shape, tl.float32)
+    odd_weighted = tl.zeros_like(weighted)
     if WIDTH > 1 and partial_ptr is None:  # A window's blocks then lie alike for any tile.
         first_key -= first_key % BLOCK_KEYS
     for start in range(first_key, end_key, BLOCK_KEYS):
         positions = start + tl.arange(0, BLOCK_KEYS)
         cached = positions < end_key
         page = tl.load(pages + positions // PAGE, cached, 0).to(tl.int64)
-        cells = ((page * KV_HEADS + kv_head) * PAGE + positions % PAGE) * (DIM + TAIL)
-        keys = load_heads(keys_ptr + cells, cached, DIM, BLOCK_DIM)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-        if tail_ptr is None:
-            values = load_heads(values_ptr + cells, cached, DIM, BLOCK_DIM)
+        slots = (page * KV_HEADS + kv_head) * PAGE + positions % PAGE
+        cells = slots * (DIM + TAIL)
+        if PAIRED:
+            first_pairs = slots * ((DIM + TAIL) // 2)
+            keys, odd_keys = load_pairs(keys_ptr, first_pairs, cached, DIM, BLOCK_DIM)
         else:
-            key_tail = load_heads(keys_ptr + cells + DIM, cached, TAIL, BLOCK_TAIL)
+            keys = load_heads(keys_ptr + cells, cached, DIM, BLOCK_DIM).to(query.dtype)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if PAIRED:
+            scores = tl.dot(odd_query, tl.trans(odd_keys), scores)
+        if tail_ptr is not None:
+            key_tail = load_heads(keys_ptr + cells + DIM, cached, TAIL, BLOCK_TAIL).to(query.dtype)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
-            values = keys
+            values, odd_values = keys, odd_keys if PAIRED else keys
+        elif PAIRED:
+            values, odd_values = load_pairs(values_ptr, first_pairs, cached, DIM, BLOCK_DIM)
+        else:
+            values = load_heads(values_ptr + cells, cached, DIM, BLOCK_DIM).to(query.dtype)
         scores *= scale
         distance = (first_position + offsets)[:, None] - positions[None, :]
         if bias_ptr is not None:
@@ -117,10 +135,16 @@ def _attend(
             if WINDOW is not None:
                 visible = visible & (distance < WINDOW)
         scores = tl.where(visible, scores, float("-inf"))
+        if PAIRED:
+            odd_weighted = accumulate(scores, odd_values, peak, total, odd_weighted)[2]
         peak, total, weighted = accumulate(scores, values, peak, total, weighted)
 
+    if PAIRED:
+        weighted = tl.interleave(weighted, odd_weighted)
     total = tl.maximum(total, 1e-30)
     result = weighted / total[:, None]
+    if scales_ptr is not None:
+        result *= value_scale
     if splits == 1:
         targets = out_ptr + (tokens * KV_HEADS * GROUP + heads) * DIM
         store_heads(targets, result, present, DIM, BLOCK_DIM)
@@ -142,21 +166,24 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = F
     spare_items = 0 if is_prefill else launch.programs // item_programs
     plan = plan_splits(tiles, heads.window, spare_items)
     tile_rows = tiles.width * heads.query_heads
+    # With 64 rows, the product reads its operands from shared memory, in any layout.
+    may_pair = heads.fp8_cache and heads.dtype.itemsize == 2 and launch.rows < 64
 
     def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
         dim, extent = out.shape[-1], 0 if query.bias is None else query.bias.shape[-1]
         tail = cache.keys.shape[-1] - dim
         tail_strides = (0, 0) if query.tail is None else query.tail.stride()[:2]
+        paired = may_pair and dim % 32 == 0 and tail % 2 == 0
         partials = log_sums = None
         if spare_items:
             partials = out.new_empty(len(plan.items), tile_rows, dim, dtype=torch.float32)
             log_sums = partials.new_empty(len(plan.items), tile_rows)
         _attend[(item_programs, len(plan.items))](
-            *query, cache.keys, None if tail else cache.values, out, partials, log_sums,
-            *plan, tiles.page_table, tile_count, tiles.page_table.stride(0),
+            *query, cache.keys, None if tail else cache.values, cache.scales, out, partials,
+            log_sums, *plan, tiles.page_table, tile_count, tiles.page_table.stride(0),
             heads.scale * LOG2_E.value, query.main.stride(0), *tail_strides,
             kv_heads, group, dim, tail, cache.keys.shape[2], heads.window, tiles.width, extent,
-            not tiles.bidirectional, launch.rows, launch.keys,
+            not tiles.bidirectional, paired, launch.rows, launch.keys,
             block_for(dim, at_least=16), block_for(tail, at_least=16),
             num_warps=launch.warps, num_stages=launch.stages, launch_pdl=OVERLAP,
         )  # fmt: skip

@@ -22,7 +22,7 @@ def _load_angles(cos_sin_ptr, position, HALF: tl.constexpr, BLOCK: tl.constexpr)
 
 @triton.jit
 def _rope_and_store(
-    qkv_ptr, positions_ptr, slots_ptr, cos_sin_ptr, keys_ptr, values_ptr, norm_ptr, eps,
+    qkv_ptr, positions_ptr, slots_ptr, cos_sin_ptr, keys_ptr, values_ptr, scales_ptr, norm_ptr, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -54,6 +54,10 @@ def _rope_and_store(
     tl.debug_barrier()  # A small tile is loaded by several warps, and queries turn in place.
     tl.store(source, turned_first, inside & is_query)
     tl.store(source + HALF, turned_second, inside & is_query)
+    if scales_ptr is not None:  # The conversion to FP8 saturates.
+        to_key, to_value = 1 / tl.load(scales_ptr), 1 / tl.load(scales_ptr + 1)
+        turned_first, turned_second = turned_first * to_key, turned_second * to_key
+        raw_first, raw_second = raw_first * to_value, raw_second * to_value
     tl.store(keys_ptr + cell, turned_first, inside & ~is_query & ~is_value)
     tl.store(keys_ptr + cell + HALF, turned_second, inside & ~is_query & ~is_value)
     tl.store(values_ptr + cell, raw_first, inside & is_value)
@@ -71,7 +75,7 @@ def rope_and_store(
     count, heads, dim = qkv.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     _rope_and_store[(count, ceil_div(heads, HEAD_BLOCK))](
-        qkv, tokens.positions, tokens.slots, cos_sin, cache.keys, cache.values, qk_norm, eps,
+        qkv, tokens.positions, tokens.slots, cos_sin, *cache, qk_norm, eps,
         heads - 2 * kv_heads, kv_heads, dim // 2, page_size, HEAD_BLOCK, block_for(dim // 2),
         launch_pdl=OVERLAP,
     )  # fmt: skip
@@ -98,8 +102,8 @@ def _rotate_rows(
 
 @triton.jit
 def _rope_and_store_latent(
-    query_ptr, latent_ptr, positions_ptr, slots_ptr, cos_sin_ptr, cache_ptr, norm_ptr, eps,
-    QUERY_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
+    query_ptr, latent_ptr, positions_ptr, slots_ptr, cos_sin_ptr, cache_ptr, scales_ptr, norm_ptr,
+    eps, QUERY_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, LATENT_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -117,6 +121,9 @@ def _rope_and_store_latent(
         x = tl.load(source + columns, columns < LATENT, 0.0).to(tl.float32)
         weight = tl.load(norm_ptr + columns, columns < LATENT).to(tl.float32)
         normed = x * tl.rsqrt(tl.sum(x * x) / LATENT + eps) * weight
+        if scales_ptr is not None:
+            to_key = 1 / tl.load(scales_ptr)
+            normed, cos, sin = normed * to_key, cos * to_key, sin * to_key
         tl.store(entry + columns, normed, columns < LATENT)
         tail = tl.full([1, 1], LATENT, tl.int32)
         _rotate_rows(source + tail, entry + tail, tail > 0, cos, sin, HALF, BLOCK, INTERLEAVED)
@@ -134,8 +141,8 @@ def rope_and_store_latent(
 ) -> None:
     count, heads, dim = query_rope.shape
     _rope_and_store_latent[(count, 1 + ceil_div(heads, HEAD_BLOCK))](
-        query_rope, latent, tokens.positions, tokens.slots, cos_sin, cache.keys, norm, eps,
-        query_rope.stride(0), query_rope.stride(1), latent.stride(0),
+        query_rope, latent, tokens.positions, tokens.slots, cos_sin, cache.keys, cache.scales,
+        norm, eps, query_rope.stride(0), query_rope.stride(1), latent.stride(0),
         heads, len(norm), dim // 2, interleaved,
         HEAD_BLOCK, block_for(len(norm)), block_for(dim // 2), launch_pdl=OVERLAP,
     )  # fmt: skip

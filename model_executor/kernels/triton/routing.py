@@ -98,7 +98,7 @@ def route(
     logits: Tensor, is_real: Tensor, routing: Routing, experts: ExpertWeights, filed: bool
 ) -> Routes:
     tokens, count = logits.shape
-    local = len(experts.down)
+    local = experts.down.shape[0]
     routes = Routes(
         logits.new_empty(tokens, routing.top_k),
         logits.new_zeros(local, dtype=torch.int32) if filed else None,

@@ -5,6 +5,8 @@ from model_executor.kernels.triton import (
     activation,
     convolution,
     experts,
+    fp8_heads,
+    fp8_linear,
     latent_prefill,
     linear,
     norm,
@@ -21,6 +23,9 @@ class TritonKernels(Kernels):
     advance = staticmethod(table.advance)
     attend_expanded = staticmethod(latent_prefill.attend_expanded)
     convolve = staticmethod(convolution.convolve)
+    fp8_mlp = staticmethod(fp8_linear.fp8_mlp)
+    fp8_linear = staticmethod(fp8_linear.fp8_linear)
+    fp8_per_head = staticmethod(fp8_heads.fp8_per_head)
     linear_terms = staticmethod(linear.linear_terms)
     gated_linear = staticmethod(linear.gated_linear)
     linear = staticmethod(linear.linear)

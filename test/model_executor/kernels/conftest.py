@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from model_executor.fp8 import to_e4m3
 from model_executor.kernels.reference.suite import Kernels
 
 # Of the largest value: a few roundings in the tested dtype.
@@ -32,6 +33,20 @@ class Bench:
         torch.testing.assert_close(
             actual.float(), expected.float(), atol=tolerance, rtol=0, equal_nan=True
         )
+
+
+@pytest.fixture(autouse=True)
+def true_fp8_conversions(monkeypatch):
+    """Triton's interpreter drops the carry when it rounds to FP8, and does not saturate."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    usual = interpreter._convert_float
+
+    def convert(data, source, target, rounding):
+        if target.is_fp8e4nv():
+            return to_e4m3(torch.tensor(data).float()).view(torch.uint8).numpy()
+        return usual(data, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 def make_bench(dtype):

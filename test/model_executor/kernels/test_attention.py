@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from model_executor.attention.latent_rounds import plan_rounds
 from model_executor.batch import Query
+from model_executor.fp8 import to_e4m3
 from model_executor.kernels.reference.paged_attention import HeadLayout, QueryTiles
 from model_executor.kv_cache import LayerCache
 from model_executor.models.spec import CacheShape
@@ -25,9 +27,13 @@ class Step:
         self.cache = LayerCache(*(bench.unwritten(*shape, dim) for dim in dims))
         for row, length in enumerate(lengths):
             slots = torch.arange(length, device=bench.device)
-            for pool in self.cache:
+            for pool in self.cache[:2]:
                 entries = bench.random(length, layout.cache.heads, pool.shape[-1])
                 pool[self.pages[row, slots // PAGE], :, slots % PAGE] = entries
+        if layout.fp8_cache:
+            scales = torch.tensor([0.02, 0.05], device=bench.device)
+            pools = (pool / scale for pool, scale in zip(self.cache, scales, strict=False))
+            self.cache = LayerCache(*map(to_e4m3, pools), scales)
         rows = [row for row, (_, new) in enumerate(requests) for _ in range(new)]
         positions = [p for cached, new in requests for p in range(cached, cached + new)]
         firsts = [0, *accumulate(new for _, new in requests)]
@@ -58,10 +64,12 @@ PREFILL = [(0, 70), (100, 1), (33, 130)]
         (2, 2, 8, 20, PREFILL, 64),
     ],
 )
+@pytest.mark.parametrize("fp8", [False, True])
 def test_paged_attention_matches_the_reference(
-    bench, query_heads, kv_heads, dim, window, requests, tile
+    bench, query_heads, kv_heads, dim, window, requests, tile, fp8
 ):
-    layout = HeadLayout(query_heads, CacheShape(kv_heads, dim, dim), bench.dtype, dim**-0.5, window)
+    cache = CacheShape(kv_heads, dim, dim)
+    layout = HeadLayout(query_heads, cache, bench.dtype, dim**-0.5, window, fp8)
     step = Step(bench, layout, requests, tile)
     query = bench.random(step.tokens, query_heads + 2, dim)[:, :query_heads]
     actual, expected = bench.unwritten(2, *query.shape)
@@ -71,10 +79,16 @@ def test_paged_attention_matches_the_reference(
     bench.assert_close(actual, expected)
 
 
+def test_an_fp8_cache_is_read_in_pairs_in_half_precision(bench32):
+    half = replace(bench32, dtype=torch.float16)  # The interpreter has that, and no bfloat16.
+    test_paged_attention_matches_the_reference(half, 8, 2, 128, 90, VERIFY, 4, fp8=True)
+    test_latent_attention_matches_the_reference(half, 2, 96, 8, fp8=True)
+
+
 @pytest.mark.parametrize(("requests", "tile"), [(VERIFY, 4), ([(700, 20)], 16)])
 def test_rows_that_share_a_merging_program_match_the_reference(bench, monkeypatch, requests, tile):
     monkeypatch.setattr("model_executor.kernels.triton.split_merge.MOST_PROGRAMS", 0)
-    test_paged_attention_matches_the_reference(bench, 3, 1, 24, None, requests, tile)
+    test_paged_attention_matches_the_reference(bench, 3, 1, 24, None, requests, tile, fp8=False)
 
 
 @pytest.mark.parametrize("used", [4, 0])
@@ -90,8 +104,9 @@ def test_empty_tiles_touch_nothing(bench, used):
 
 
 @pytest.mark.parametrize(("heads", "latent", "rope"), [(16, 512, 64), (80, 512, 64), (2, 24, 8)])
-def test_latent_attention_matches_the_reference(bench, heads, latent, rope):
-    layout = HeadLayout(heads, CacheShape(1, latent + rope, 0), bench.dtype, 0.07, None)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_latent_attention_matches_the_reference(bench, heads, latent, rope, fp8):
+    layout = HeadLayout(heads, CacheShape(1, latent + rope, 0), bench.dtype, 0.07, None, fp8)
     step = Step(bench, layout, DECODE, 1)
     query, tail = bench.random(5, heads, latent), bench.random(5, heads, 16 + rope)[..., 16:]
     actual, expected = bench.unwritten(2, *query.shape)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from model_executor.batch import Batch, Tokens
+from model_executor.fp8 import to_e4m3
 from model_executor.kv_cache import LayerCache
 
 
@@ -87,7 +88,7 @@ def test_rope_and_store_matches_the_reference(bench, query_heads, kv_heads, dim,
     for kernels in (bench.triton, bench.reference):
         own, cache = qkv.clone(), LayerCache(*bench.unwritten(2, 4, kv_heads, 4, dim))
         kernels.rope_and_store(own, tokens, cos_sin, cache, norm, 1e-6)
-        results.append((own[:, :query_heads], *cache))
+        results.append((own[:, :query_heads], *cache[:2]))
     for actual, expected in zip(*results, strict=True):
         bench.assert_close(actual, expected)
 
@@ -108,6 +109,29 @@ def test_latent_rope_and_store_matches_the_reference(bench, heads, latent_dim, d
         results.append((own, cache.keys))
     for actual, expected in zip(*results, strict=True):
         bench.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_an_fp8_cache_is_stored_scaled_and_saturates(bench, latent):
+    tokens, cos_sin = scattered_tokens(bench, 64)
+    x, norm = bench.random(5, 6, 64), bench.random(128)
+    scales, results = torch.tensor([0.004, 0.5], device=bench.device), []
+    for kernels in (bench.triton, bench.reference):
+        pools = to_e4m3(bench.unwritten(2, 4, *((1, 4, 192) if latent else (2, 4, 64))))
+        own, cache = x.clone(), LayerCache(*pools, scales)
+        if latent:
+            entries = own[:, 3:].flatten(1)
+            kernels.rope_and_store_latent(
+                own[:, :3], entries, tokens, cos_sin, cache, norm, 1e-6, True
+            )
+        else:
+            kernels.rope_and_store(own, tokens, cos_sin, cache, None, 1e-6)
+        results.append(pools.float())
+    actual, expected = results
+    assert expected.nan_to_num().max() == 448
+    # A value that lies near halfway may round the other way.
+    torch.testing.assert_close(actual, expected, rtol=0.125, atol=2**-9, equal_nan=True)
+    assert (actual.nan_to_num() != expected.nan_to_num()).sum() < 8
 
 
 @pytest.mark.parametrize("channels", [24, 1100])

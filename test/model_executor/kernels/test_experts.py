@@ -24,7 +24,7 @@ def test_the_mixture_matches_the_reference(bench, routing, count, own, tokens, h
     bias = torch.randn(count, device=bench.device) * 0.3 if routing.biased_sigmoid else None
     experts = ExpertWeights(
         own.start,
-        bench.random(len(own), 2 * width, hidden, scale=hidden**-0.5),
+        bench.random(len(own), 2, width, hidden, scale=hidden**-0.5),
         bench.random(len(own), hidden, width, scale=width**-0.5),
         bias,
     )

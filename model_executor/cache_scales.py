@@ -1,0 +1,37 @@
+"""The factors of an FP8 cache's keys and values: the checkpoint's if it has any, or else 1."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from distributed.errors import StartupError
+from model_executor.models.spec import LatentAttentionSpec, ModelSpec
+
+SUFFIXES = (".k_scale", ".v_scale", ".kv_scale")
+# Calibration tools put them on the attention module, or on one inside it.
+_NAME = re.compile(r"(model\.layers\.\d+\.self_attn)\.(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale")
+
+
+def cache_scales(model: ModelSpec, stored: Mapping[str, Tensor]) -> Tensor:
+    """[layers, 2], from the checkpoint's tensors that have one of `SUFFIXES`."""
+    if not stored:
+        return torch.ones(len(model.layers), 2)
+    found: dict[str, float] = {}
+    for name, tensor in stored.items():
+        if not (match := _NAME.fullmatch(name)):
+            raise StartupError(f"the checkpoint's {name!r} is the cache scale of no known layer")
+        if tensor.numel() != 1 or not 0 < float(tensor) < math.inf:
+            raise StartupError(f"{name} must be one positive number")
+        found |= {f"{match[1]}.{kind}_scale": float(tensor) for kind in match[2]}
+    names = [
+        f"model.layers.{index}.self_attn.{kind}_scale"
+        for index, layer in enumerate(model.layers)
+        # A latent is both key and value.
+        for kind in ("kk" if isinstance(layer.attention, LatentAttentionSpec) else "kv")
+    ]
+    if missing := [name for name in names if name not in found]:
+        raise StartupError(f"the checkpoint has some cache scales, but lacks {missing[0]!r}")
+    return torch.tensor([found[name] for name in names]).view(-1, 2)

@@ -1,0 +1,129 @@
+"""Dense products on the FP8 units: our own kernel, and cuBLAS for many rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distributed.topology import ceil_div
+from model_executor.fp8 import Fp8Matrix
+from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.fp8_rows import GROUP, Fp8Rows, quantize
+from model_executor.kernels.triton.fp8_tile import multiply_tile, store_tile
+from model_executor.kernels.triton.fp8_tilings import (
+    UNIFORM,
+    UNIFORM_GATED,
+    Tiling,
+    gated_tiling,
+    plain_tiling,
+)
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
+
+SUM_BLOCK = 512
+
+
+@triton.jit(do_not_specialize=["row_count", "scale_stride"])
+def _fp8_product(
+    x_ptr, x_scales_ptr, matrix_ptr, scales_ptr, out_ptr, out_scales_ptr, row_count, scale_stride,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """With a place for scales it is gated, and its result is FP8."""
+    await_inputs()
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    present, tile, split = rows < row_count, tl.program_id(1), tl.program_id(2)
+    groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP // SPLITS
+    result = multiply_tile(
+        x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, tile,
+        split * groups, OUTPUTS, INPUTS, groups, out_scales_ptr is not None,
+        BLOCK_ROWS, BLOCK_OUT, STAGES, UNROLL,
+    )  # fmt: skip
+    store_tile(
+        result, out_ptr, out_scales_ptr, scale_stride, rows * SPLITS + split, present, tile,
+        OUTPUTS, BLOCK_OUT,
+    )  # fmt: skip
+
+
+@triton.jit
+def _sum_terms(terms_ptr, out_ptr, TERMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for term in tl.static_range(TERMS):
+        total += tl.load(terms_ptr + (row * TERMS + term) * WIDTH + columns, columns < WIDTH)
+    tl.store(out_ptr + row * WIDTH + columns, total, columns < WIDTH)
+
+
+def _launch(
+    x: Fp8Rows, weight: Fp8Matrix, out: Tensor, out_scales: Tensor | None, tiling: Tiling
+) -> None:
+    outputs = out.shape[-1]
+    _fp8_product[(ceil_div(x.rows, tiling.rows), ceil_div(outputs, tiling.outputs), tiling.splits)](
+        x.values, x.scales, weight.values, weight.scales, out, out_scales, x.rows, len(x.values),
+        outputs, weight.shape[1], tiling.splits, tiling.rows, tiling.outputs, tiling.stages,
+        tiling.unroll, num_warps=tiling.warps, launch_pdl=OVERLAP,
+    )  # fmt: skip
+
+
+def _cublas(x: Fp8Rows, weight: Fp8Matrix, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    operands = x.values, weight.values.T, x.scales.T, weight.scales.T
+    if out is not None and x.rows == len(x.values):
+        return torch._scaled_mm(*operands, out_dtype=dtype, out=out)
+    result = torch._scaled_mm(*operands, out_dtype=dtype)[: x.rows]
+    return result if out is None else out.copy_(result)
+
+
+def _multiply(
+    x: Fp8Rows,
+    weight: Fp8Matrix,
+    dtype: torch.dtype,
+    out: Tensor | None,
+    terms: bool,
+    uniform: bool,
+) -> Tensor:
+    outputs, inputs = weight.shape
+    tiling = UNIFORM if uniform else plain_tiling(block_for(x.rows), outputs, inputs, terms)
+    if tiling is None:
+        return _cublas(x, weight, dtype, out)
+    if tiling.splits > 1:
+        _launch(
+            x, weight, parts := x.scales.new_empty(x.rows, tiling.splits, outputs), None, tiling
+        )
+        if terms:
+            return parts
+    out = x.scales.new_empty(x.rows, outputs, dtype=dtype) if out is None else out
+    if tiling.splits > 1:
+        _sum_terms[(x.rows, ceil_div(outputs, SUM_BLOCK))](
+            parts, out, tiling.splits, outputs, SUM_BLOCK, launch_pdl=OVERLAP
+        )
+    else:
+        _launch(x, weight, out, None, tiling)
+    return out
+
+
+def fp8_linear(
+    x: Tensor,
+    weight: Fp8Matrix,
+    out: Tensor | None = None,
+    terms: bool = False,
+    uniform: bool = False,
+) -> Tensor:
+    """If `uniform`, any number of rows gets the same tiles."""
+    return _multiply(quantize(x), weight, x.dtype, out, terms, uniform)
+
+
+def fp8_mlp(
+    gate_up: Fp8Matrix,
+    down: Fp8Matrix,
+    x: Tensor,
+    out: Tensor | None = None,
+    terms: bool = False,
+    uniform: bool = False,
+) -> Tensor:
+    (rows, hidden), width = x.shape, down.shape[1]
+    if tiling := UNIFORM_GATED if uniform else gated_tiling(block_for(rows), width, hidden):
+        activated = Fp8Rows.allocate(rows, width, x.device)
+        _launch(quantize(x), gate_up, activated.values, activated.scales, tiling)
+    else:
+        activated = quantize(_cublas(quantize(x), gate_up, x.dtype), gated=True)
+    return _multiply(activated, down, x.dtype, out, terms, uniform)

@@ -1,0 +1,74 @@
+"""Activations in FP8, with a scale for each token's every 128 features."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distributed.topology import ceil_div, round_up
+from model_executor import fp8
+from model_executor.kernels.triton.overlap import OVERLAP, await_inputs
+from model_executor.models.spec import FP8_BLOCK
+
+GROUP = tl.constexpr(FP8_BLOCK)
+LARGEST, LEAST_PEAK = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.LEAST_PEAK)
+ROW_MULTIPLE = 4  # cuBLAS needs it.
+BLOCK_ROWS = 16
+
+
+class Fp8Rows(NamedTuple):
+    """Laid out as cuBLAS reads them. A last, short group ends in zeros."""
+
+    values: Tensor  # [padded rows, groups * 128]
+    scales: Tensor  # [groups, padded rows]
+    rows: int
+
+    @classmethod
+    def allocate(cls, rows: int, width: int, device: torch.device) -> "Fp8Rows":
+        padded, groups = round_up(rows, ROW_MULTIPLE), ceil_div(width, FP8_BLOCK)
+        return cls(
+            torch.empty(padded, groups * FP8_BLOCK, dtype=fp8.E4M3, device=device),
+            torch.empty(groups, padded, dtype=torch.float32, device=device),
+            rows,
+        )
+
+
+@triton.jit
+def store_group(x, values_ptr, scales_ptr, scale_stride, rows, present, group, WIDTH: tl.constexpr):
+    """Round the float32 `x`, [rows, 128], into one group of an `Fp8Rows`."""
+    scales = tl.maximum(tl.max(tl.abs(x), 1), LEAST_PEAK) * (1 / LARGEST)
+    columns = group * GROUP + tl.arange(0, GROUP)
+    targets = values_ptr + rows[:, None] * (tl.cdiv(WIDTH, GROUP) * GROUP) + columns[None, :]
+    tl.store(targets, (x * (1 / scales)[:, None]).to(tl.float8e4nv), present[:, None])
+    tl.store(scales_ptr + group.to(tl.int64) * scale_stride + rows, scales, present)
+
+
+@triton.jit(do_not_specialize=["row_count", "scale_stride"])
+def _quantize(
+    x_ptr, values_ptr, scales_ptr, row_count, scale_stride,
+    X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    await_inputs()
+    groups = tl.cdiv(WIDTH, GROUP)
+    group = tl.program_id(0) % groups
+    rows = (tl.program_id(0) // groups).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    columns = group * GROUP + tl.arange(0, GROUP)[None, :]
+    present = rows < row_count
+    sources = x_ptr + rows[:, None] * X_STRIDE + columns
+    inside = present[:, None] & (columns < WIDTH)
+    x = tl.load(sources, inside, 0.0).to(tl.float32)
+    if GATED:
+        x *= tl.sigmoid(x) * tl.load(sources + WIDTH, inside, 0.0).to(tl.float32)
+    store_group(x, values_ptr, scales_ptr, scale_stride, rows, present, group, WIDTH)
+
+
+def quantize(x: Tensor, gated: bool = False) -> Fp8Rows:
+    """If `gated`, of the first half of each row, activated, times the second."""
+    rows, width = len(x), x.shape[1] // (2 if gated else 1)
+    out = Fp8Rows.allocate(rows, width, x.device)
+    _quantize[(ceil_div(rows, BLOCK_ROWS) * len(out.scales),)](
+        x, *out, len(out.values), x.stride(0), width, gated, BLOCK_ROWS, launch_pdl=OVERLAP
+    )
+    return out

@@ -1,0 +1,76 @@
+"""One tile of a block-scaled product on the FP8 units, for dense layers and experts alike.
+
+Each 128 inputs have their own scales, so they are one product, which is then added in float32.
+"""
+
+import triton
+import triton.language as tl
+
+from model_executor.kernels.triton.fp8_rows import GROUP, store_group
+
+
+@triton.jit
+def _add_group(total, x, weight, scales, WEIGHTS_LEFT: tl.constexpr):
+    if WEIGHTS_LEFT:
+        total += tl.dot(weight, tl.trans(x)) * scales[None, :]
+    else:
+        total += tl.dot(x, tl.trans(weight)) * scales[:, None]
+    return total
+
+
+@triton.jit
+def multiply_tile(
+    x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, tile, first_group,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr,
+    UNROLL: tl.constexpr = 1,
+):  # fmt: skip
+    """float32 [BLOCK_ROWS, BLOCK_OUT], over `GROUPS` groups of the inputs.
+
+    If GATED, the up matrix follows the gate's, and so do its scales.
+    """
+    all_groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    up_scales: tl.constexpr = (OUTPUTS + GROUP - 1) // GROUP * all_groups
+    # Hopper's fastest product needs 64 rows in its left operand.
+    weights_left: tl.constexpr = BLOCK_ROWS < 64
+    inputs = tl.arange(0, GROUP)[None, :]
+    outputs = (tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)) % OUTPUTS
+    x_ptrs = x_ptr + rows[:, None] * (all_groups * GROUP) + inputs
+    x_scale_ptrs = x_scales_ptr + tl.where(present, rows, 0)
+    weight_ptrs = matrix_ptr + outputs[:, None] * INPUTS + inputs
+    # One for each row, since Triton reads vectors ahead of their use, and not scalars.
+    scale_ptrs = scales_ptr + tile * BLOCK_OUT // GROUP * all_groups + tl.zeros_like(rows)
+    result = tl.zeros(
+        [BLOCK_OUT, BLOCK_ROWS] if weights_left else [BLOCK_ROWS, BLOCK_OUT], tl.float32
+    )
+    up = tl.zeros_like(result)
+    for index in tl.range(GROUPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
+        group = first_group + index
+        start = group * GROUP
+        inside = inputs < (GROUP if all_groups * GROUP == INPUTS else INPUTS - start)
+        x = tl.load(x_ptrs + start, present[:, None], 0.0)
+        x_scales = tl.load(x_scale_ptrs + group * scale_stride)
+        weight = tl.load(weight_ptrs + start, inside, 0.0)
+        result = _add_group(result, x, weight, x_scales * tl.load(scale_ptrs + group), weights_left)
+        if GATED:
+            weight = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, inside, 0.0)
+            scales = x_scales * tl.load(scale_ptrs + up_scales + group)
+            up = _add_group(up, x, weight, scales, weights_left)
+    if GATED:
+        result *= tl.sigmoid(result) * up
+    return tl.trans(result) if weights_left else result
+
+
+@triton.jit
+def store_tile(
+    result, out_ptr, out_scales_ptr, scale_stride, rows, present, tile,
+    OUTPUTS: tl.constexpr, BLOCK_OUT: tl.constexpr,
+):  # fmt: skip
+    """As `Fp8Rows` if there is a place for scales, and then the tile must be a whole group."""
+    outputs = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
+    if out_scales_ptr is None:
+        targets = out_ptr + rows[:, None] * OUTPUTS + outputs
+        tl.store(targets, result, present[:, None] & (outputs < OUTPUTS))
+    else:
+        result = tl.where(outputs < OUTPUTS, result, 0.0)
+        store_group(result, out_ptr, out_scales_ptr, scale_stride, rows, present, tile, OUTPUTS)

@@ -1,0 +1,108 @@
+"""The FP8 products. The reference leaves activations unrounded, and the kernels round them."""
+
+import pytest
+import torch
+
+from model_executor.fp8 import Fp8Heads, Fp8Matrix
+from model_executor.kernels.reference.activation import silu_and_mul
+from model_executor.kernels.reference.experts import ExpertWeights
+from model_executor.models.spec import Routing
+
+# The norm of the error over that of the result. Rounding to three bits costs 2.7% each time.
+ONE_PRODUCT, GATED_MLP = 0.03, 0.06
+
+
+def assert_within(actual, expected, share):
+    error = (actual.float() - expected.float()).norm() / expected.float().norm()
+    print(f"error {error:.4f}")
+    assert error < share
+
+
+def uneven(bench, *shape):
+    """Each block has its own size, so that a wrong scale shows."""
+    gains = torch.rand(*shape[:-2], -(-shape[-2] // 128), -(-shape[-1] // 128)) * 3 + 0.3
+    gains = gains.repeat_interleave(128, -1).repeat_interleave(128, -2)
+    return bench.random(*shape) * gains[..., : shape[-2], : shape[-1]].to(bench.device, bench.dtype)
+
+
+def weight(bench, *shape):
+    return Fp8Matrix.quantize(uneven(bench, *shape) * shape[-1] ** -0.5 / 2)
+
+
+def rounded(x):
+    """As each token's groups of 128 are."""
+    return Fp8Matrix.quantize(x[:, None]).dequantize(torch.float32)[:, 0]
+
+
+@pytest.fixture(autouse=True)
+def tilings_of_an_h100(monkeypatch):
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("model_executor.kernels.triton.fp8_tilings.HOPPER_CLASS", True)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 20, 130, 200, 301])
+@pytest.mark.parametrize(("outputs", "inputs"), [(128, 4096), (200, 300)])
+def test_a_product_is_that_of_the_rounded_activations(bench, rows, outputs, inputs):
+    matrix = weight(bench, outputs, inputs)
+    x = (uneven(bench, rows, inputs + 16) * bench.random(rows, 1))[:, 16:]
+    x[0, :128] = 0
+    exact = bench.reference.fp8_linear(rounded(x), matrix)
+    terms = bench.triton.fp8_linear(x, matrix, terms=True).view(rows, -1, outputs).sum(1)
+    assert_within(terms, exact, 0.006)
+    assert_within(terms, bench.reference.fp8_linear(x, matrix), ONE_PRODUCT)
+    out = bench.unwritten(rows + 1, outputs)
+    bench.triton.fp8_linear(x, matrix, out[:rows])
+    assert_within(out[:rows], exact, 0.006)
+    assert out[rows].isnan().all()
+
+
+@pytest.mark.parametrize("rows", [1, 50, 130])
+def test_an_mlp_matches_the_reference(bench, rows):
+    gate_up, down, x = weight(bench, 1024, 512), weight(bench, 512, 512), uneven(bench, rows, 512)
+    expected = bench.reference.fp8_mlp(gate_up, down, x)
+    activated = silu_and_mul(bench.reference.fp8_linear(rounded(x), gate_up))
+    exact = bench.reference.fp8_linear(rounded(activated), down)
+    actual = bench.triton.fp8_mlp(gate_up, down, x, x)
+    assert_within(actual, expected, GATED_MLP)
+    assert_within(actual, exact, 0.025)
+
+
+@pytest.mark.parametrize(
+    ("count", "own", "tokens", "hidden", "width"),
+    [
+        (8, range(8), 1, 256, 128),
+        (8, range(2, 6), 16, 200, 152),
+        (8, range(8), 30, 256, 256),
+        (4, range(4), 50, 128, 200),
+        (4, range(4), 100, 256, 128),
+        (4, range(4), 300, 256, 152),
+    ],
+)
+def test_the_mixture_matches_the_reference(bench, count, own, tokens, hidden, width):
+    gate_up, down = (
+        weight(bench, len(own), 2, width, hidden),
+        weight(bench, len(own), hidden, width),
+    )
+    experts, routing = ExpertWeights(own.start, gate_up, down, None), Routing(2, normalize=True)
+    x, logits = uneven(bench, tokens, hidden), torch.randn(tokens, count, device=bench.device)
+    is_real = bench.ints(torch.arange(tokens) % 5 != 4)
+    x[4::5] = torch.nan
+    expected = bench.unwritten(tokens, hidden)
+    bench.reference.mix_experts(x, logits, is_real, routing, experts, None, expected)
+    bench.triton.mix_experts(x, logits, is_real, routing, experts, None, x)
+    assert_within(x, expected, GATED_MLP)
+
+
+@pytest.mark.parametrize(("nope", "value", "latent"), [(128, 128, 512), (72, 40, 144)])
+def test_the_absorbed_products_match_the_reference(bench, nope, value, latent):
+    matrix, rows = weight(bench, 3 * (nope + value), latent), range(nope + value)
+    for heads, inputs, outputs in (
+        (Fp8Heads(matrix, rows[:nope], rows_are_inputs=True), nope, latent),
+        (Fp8Heads(matrix, rows[nope:], rows_are_inputs=False), latent, value),
+    ):
+        x = bench.random(70, 3, inputs + 16)[..., :inputs]
+        actual, expected = bench.unwritten(2, 70, 3, outputs)
+        bench.triton.fp8_per_head(x, heads, actual)
+        bench.reference.fp8_per_head(x, heads, expected)
+        bench.assert_close(actual, expected)

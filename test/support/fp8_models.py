@@ -1,0 +1,80 @@
+"""Tiny checkpoints in the FP8 format of DeepSeek-V3's README_WEIGHTS.md."""
+
+import json
+import re
+import tempfile
+from itertools import product
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny_models import TinyModel, save_tiny_model
+
+CONFIG = {
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "quant_method": "fp8",
+    "weight_block_size": [128, 128],
+}
+# Most widths end within a block, and an MLA head's rows straddle two.
+RAGGED = {
+    "qwen3_moe": {
+        "hidden_size": 200,
+        "head_dim": 128,
+        "intermediate_size": 600,
+        "moe_intermediate_size": 456,
+        "num_experts": 4,
+        "initializer_range": 0.06,
+    },
+    "deepseek_v3": {
+        "hidden_size": 256,
+        "q_lora_rank": 160,
+        "kv_lora_rank": 144,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "intermediate_size": 512,
+        "moe_intermediate_size": 200,
+        "initializer_range": 0.06,
+    },
+}
+
+
+def quantize(matrix):
+    """Its values, its scales, and what those stand for."""
+    scales = torch.empty([-(-size // 128) for size in matrix.shape])
+    values, restored = torch.empty_like(matrix), torch.empty_like(matrix)
+    for row, column in product(*map(range, scales.shape)):
+        block = slice(row * 128, row * 128 + 128), slice(column * 128, column * 128 + 128)
+        scale = scales[row, column] = matrix[block].abs().max() / 448
+        values[block] = (matrix[block] / scale).to(torch.float8_e4m3fn).float()
+        restored[block] = values[block] * scale
+    return values.to(torch.float8_e4m3fn), scales, restored
+
+
+def save_fp8_model(family, folder, unquantised=None, listed=None, **changes):
+    """The FP8 checkpoint is `folder`/fp8, and the one that it was made from `folder`/plain.
+
+    Modules that match `unquantised` are left alone. `listed` is added to the configuration.
+    """
+    plain = save_tiny_model(family, folder / "plain", **changes).path
+    stored, restored = load_file(plain / "model.safetensors"), {}
+    for name, tensor in list(stored.items()):
+        restored[name] = tensor
+        if re.search(r"(_proj|_mqa|\.w\d)\.weight", name) and not re.search(
+            unquantised or "^$", name
+        ):
+            stored[name], stored[f"{name}_scale_inv"], restored[name] = quantize(tensor)
+    config = json.loads((plain / "config.json").read_text())
+    _save(folder / "fp8", stored, config | {"quantization_config": CONFIG | (listed or {})})
+    with tempfile.TemporaryDirectory() as scratch:
+        _save(Path(scratch), restored, config)
+        model = transformers.AutoModelForCausalLM.from_pretrained(scratch, dtype=torch.float32)
+    return TinyModel(folder / "fp8", model.eval())
+
+
+def _save(folder, tensors, config):
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
