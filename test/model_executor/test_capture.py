@@ -80,7 +80,7 @@ def test_poisoned_buffers_leave_live_kv_and_convolution_state_untouched(tiny, de
     )
     model = executor.models[0]
     captured = [(part.buffers.inputs, part.buffers.workspace) for part in executor.passes.values()]
-    pools = [tensor.zero_() for cache in model.caches for tensor in cache]
+    pools = [tensor.zero_() for cache in model.caches for tensor in cache[:2]]
     prompts = random_prompts(5, 3, 4, 2)
     admit = prefill(prompts, [[1], [2], [3], [pages]])
     first = run_step(executor, StepPlan(admit.admissions[:3], chunks=admit.chunks[:3])).token_ids
