@@ -9,23 +9,27 @@ from torch import Tensor
 
 from distributed.errors import StartupError
 from model_executor.models.spec import LatentAttentionSpec, ModelSpec
+from model_executor.stored_tensors import StoredTensor
 
 SUFFIXES = (".k_scale", ".v_scale", ".kv_scale")
 # Calibration tools put them on the attention module, or on one inside it.
 _NAME = re.compile(r"(model\.layers\.\d+\.self_attn)\.(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale")
 
 
-def cache_scales(model: ModelSpec, stored: Mapping[str, Tensor]) -> Tensor:
-    """[layers, 2], from the checkpoint's tensors that have one of `SUFFIXES`."""
-    if not stored:
-        return torch.ones(len(model.layers), 2)
+def read_cache_scales(model: ModelSpec, stored: Mapping[str, StoredTensor]) -> Tensor:
+    """[layers, 2]"""
     found: dict[str, float] = {}
-    for name, tensor in stored.items():
+    for name in (name for name in stored if name.endswith(SUFFIXES)):
         if not (match := _NAME.fullmatch(name)):
             raise StartupError(f"the checkpoint's {name!r} is the cache scale of no known layer")
-        if tensor.numel() != 1 or not 0 < float(tensor) < math.inf:
+        value = float(stored[name].read(())) if math.prod(stored[name].shape) == 1 else math.nan
+        if not 0 < value < math.inf:
             raise StartupError(f"{name} must be one positive number")
-        found |= {f"{match[1]}.{kind}_scale": float(tensor) for kind in match[2]}
+        for kind in match[2]:
+            if found.setdefault(f"{match[1]}.{kind}_scale", value) != value:
+                raise StartupError(f"{name} contradicts another of that layer's cache scales")
+    if not found:
+        return torch.ones(len(model.layers), 2)
     names = [
         f"model.layers.{index}.self_attn.{kind}_scale"
         for index, layer in enumerate(model.layers)

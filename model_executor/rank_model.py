@@ -13,7 +13,6 @@ from graph_runner.breaks import Breaks
 from graph_runner.plan import row_alignment
 from model_executor.attention.planner import AttentionPlanner
 from model_executor.batch import Batch, StepAttention, Tokens
-from model_executor.cache_scales import cache_scales
 from model_executor.config import ExecutorConfig, ModelConfig
 from model_executor.kv_cache import LayerCache, allocate_cache
 from model_executor.layers.decoder import Decoder
@@ -45,10 +44,6 @@ class RankModel:
         self.limits = config.limits
         self.attention = AttentionPlanner(config, context, table)
         self.caches: list[LayerCache] = []
-        self._cache_scales = None
-        if config.fp8_cache:
-            scales = cache_scales(model.spec, context.weights.cache_scales)
-            self._cache_scales = scales.to(context.weights.device)
         self._decoder = decoder
         self._is_draft = model.is_draft
         self._groups = groups
@@ -74,7 +69,7 @@ class RankModel:
             self.limits.page_size,
             weights.dtype,
             weights.device,
-            self._cache_scales,
+            self._decoder.cache_scales,
         )
 
     def taking_part(self, own: StepNeed, everyone: Sequence[StepNeed]) -> Sequence[StepNeed]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 from math import log
 
+from msgspec.structs import replace
+
 from distributed.errors import StartupError
 from distributed.topology import Topology, can_split_heads, ceil_div
 from model_executor.config import ModelConfig
@@ -37,9 +39,13 @@ def nearest_workable(models: Sequence[ModelConfig], wanted: Topology, most_ranks
         for groups in divisors
         for experts in divisors
     ]
+    if wanted in candidates and not wanted.replicate_dense_mlp:
+        candidates.append(replace(wanted, replicate_dense_mlp=True))
     workable = (other for other in sorted(candidates, key=distance) if not _obstacle(models, other))
     flags = [
-        f"'--tp-size {other.tp_size} --attn-dp-size {other.dp_size} --ep-size {other.ep_size}'"
+        f"'--tp-size {other.tp_size} --attn-dp-size {other.dp_size} --ep-size {other.ep_size}"
+        + " --moe-dense-tp-size 1" * (other.replicate_dense_mlp > wanted.replicate_dense_mlp)
+        + "'"
         for other in islice(workable, 2)
     ]
     return f"in place of these sizes, use {' or '.join(flags)}"

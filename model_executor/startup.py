@@ -1,7 +1,7 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from distributed.errors import StartupError
 from graph_runner.backends import CudaGraphBackend, StaticBackend
 from graph_runner.plan import counts_tokens
+from model_executor.cache_scales import read_cache_scales
 from model_executor.config import ModelConfig
 from model_executor.devices import Site
 from model_executor.dummy_steps import dummy_step, warm_up_steps
@@ -18,6 +19,7 @@ from model_executor.memory import consolidate_cache, count_pages
 from model_executor.mixed_pass import MixedPass
 from model_executor.models.sizes import weight_bytes
 from model_executor.phases import Phase, gib, phase
+from model_executor.stored_tensors import open_checkpoint
 from model_executor.weights import Weights
 from scheduler.step_plan import StepPlan
 
@@ -102,18 +104,16 @@ def _load(site: Site, model: ModelConfig, folder: str | None) -> Decoder:
     config = site.config
     name = "Loading the draft's weights" if model.is_draft else "Loading weights"
     advice = "raise --tp-size" + ", or lower --max-running-requests" * bool(model.spec.conv_taps)
-    with _allocating(name, advice) as current:
+    opened = nullcontext({}) if folder is None else open_checkpoint(Path(folder), model.spec.naming)
+    with _allocating(name, advice) as current, opened as stored:
+        scales = read_cache_scales(model.spec, stored).to(site.device) if config.fp8_cache else None
         weights = Weights(getattr(torch, config.dtype), site.device, model.spec.fp8_checkpoint)
         placement = model.placement(config.topology, site.rank)
         if site.device.type == "cuda":  # Cut from one block, the tensors leave no gaps.
             size = weight_bytes(model.spec, placement, weights.dtype.itemsize)
             torch.empty(size, dtype=torch.uint8, device=site.device)
-        decoder = Decoder(model.spec, config.limits, placement, weights, site.kernels)
-        if folder is None:
-            progress = weights.randomize()
-        else:
-            progress = weights.load(Path(folder), model.spec.naming)
-        for done in progress:
+        decoder = Decoder(model.spec, config.limits, placement, weights, site.kernels, scales)
+        for done in weights.randomize() if folder is None else weights.load(Path(folder), stored):
             current.status = f"{gib(done)} of {gib(weights.nbytes)}"
     return decoder
 

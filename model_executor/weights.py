@@ -12,15 +12,18 @@ from torch import Tensor
 from distributed.errors import StartupError
 from model_executor import cache_scales
 from model_executor.fp8 import E4M3, Fp8Matrix, Weight, blocks_of, scales_shape
-from model_executor.models.spec import Naming
-from model_executor.stored_tensors import StoredTensor, open_checkpoint
+from model_executor.stored_tensors import StoredTensor
 
 Kind = Literal["matrix", "embedding", "norm", "bias"]
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 SCALES = "_scale_inv"  # After an FP8 weight's name. They are factors, whatever the name suggests.
 MATRIX_STD = 0.02
-# Old checkpoints store rotary tables, which follow from the config.
-HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+HARMLESS_SUFFIXES = (
+    # Old checkpoints store rotary tables, which follow from the config.
+    *("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
+    # Only an FP8 cache reads the first ones. Queries and probabilities are never rounded.
+    *(*cache_scales.SUFFIXES, ".q_scale", ".prob_scale"),
+)
 
 
 class _Part(NamedTuple):
@@ -36,7 +39,6 @@ class Weights:
         self.dtype = dtype
         self.device = device
         self.nbytes = 0
-        self.cache_scales: dict[str, Tensor] = {}  # Whichever the checkpoint has.
         self._fp8_checkpoint = fp8_checkpoint
         self._stored_in_fp8: set[str] = set()
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -84,26 +86,23 @@ class Weights:
     def allow(self, name: str) -> None:
         self._optional.add(name)
 
-    def load(self, folder: Path, naming: Naming) -> Iterator[int]:
+    def load(self, folder: Path, stored: dict[str, StoredTensor]) -> Iterator[int]:
         """Check the whole checkpoint, then read this rank's slices, yielding the bytes done."""
-        with open_checkpoint(folder, naming) as stored:
-            self._check(folder, stored)
-            done = 0
-            for name, source in stored.items():
-                if name.endswith(cache_scales.SUFFIXES):
-                    self.cache_scales[name] = source.read(()).clone()
-                for target, spans, _ in self._parts.get(name, ()):
-                    if not target.nbytes:
-                        continue
-                    if not isinstance(target, Fp8Matrix):
-                        target.copy_(source.read(spans))
-                    elif self._fp8_checkpoint:
-                        target.values.copy_(source.read(spans))
-                        target.scales.copy_(self._read_scales(name, stored, spans))
-                    else:
-                        target.convert_from(source.read(spans))
-                    done += target.nbytes
-                    yield done
+        self._check(folder, stored)
+        done = 0
+        for name, source in stored.items():
+            for target, spans, _ in self._parts.get(name, ()):
+                if not target.nbytes:
+                    continue
+                if not isinstance(target, Fp8Matrix):
+                    target.copy_(source.read(spans))
+                elif self._fp8_checkpoint:
+                    target.values.copy_(source.read(spans))
+                    target.scales.copy_(self._read_scales(name, stored, spans))
+                else:
+                    target.convert_from(source.read(spans))
+                done += target.nbytes
+                yield done
 
     def randomize(self) -> Iterator[int]:
         """Fill with seeded values of realistic size, yielding the bytes done."""
@@ -128,38 +127,48 @@ class Weights:
         self, name: str, stored: dict[str, StoredTensor], spans: tuple[range, ...]
     ) -> Tensor:
         *leading, rows, columns = *spans, *map(range, self._shapes[name][len(spans) :])
-        scales = stored[name + SCALES].read([*leading, blocks_of(rows), blocks_of(columns)])
-        if not scales.isfinite().all():
-            raise StartupError(f"{name}{SCALES} holds a NaN or an infinity")
+        blocks = [*leading, blocks_of(rows), blocks_of(columns)]
+        scales = stored[name + SCALES].read(blocks).float()
+        if not (scales.isfinite() & (scales >= 0)).all():
+            raise StartupError(f"{name}{SCALES} holds a NaN, an infinity or a negative number")
         return scales
 
-    def _check_type(self, name: str, dtype: str) -> None:
-        if name in self._stored_in_fp8 and dtype != "F8_E4M3":
-            raise StartupError(
-                f"{name} is stored as {dtype}, but quantization_config implies F8_E4M3; "
-                "an unquantised module must be listed in its modules_to_not_convert"
+    def _type_problem(self, name: str, dtype: str) -> str | None:
+        if name.endswith(SCALES):
+            return None if dtype in (*FLOAT_TYPES, "F8_E8M0") else "a scale must be a float"
+        if name in self._stored_in_fp8 and dtype in FLOAT_TYPES:
+            return (
+                "quantization_config implies F8_E4M3; its modules_to_not_convert must list what "
+                "is unquantised, and a layer's experts all or none"
             )
-        if name not in self._stored_in_fp8 and dtype not in FLOAT_TYPES:
-            raise StartupError(
-                f"{name} is stored as {dtype}, but only the attention and MLP matrices that a "
-                "quantization_config covers can be quantised"
-            )
+        if name in self._stored_in_fp8:
+            return None if dtype == "F8_E4M3" else "quantization_config implies F8_E4M3"
+        if dtype in FLOAT_TYPES:
+            return None
+        if not self._fp8_checkpoint:
+            return "config.json has no quantization_config"
+        return "only attention and MLP matrices outside modules_to_not_convert can be quantised"
 
     def _check(self, folder: Path, stored: dict[str, StoredTensor]) -> None:
         for name, tensor in stored.items():
-            if name in self._shapes:
-                self._check_type(name, tensor.source.get_dtype())
+            dtype = tensor.source.get_dtype()
+            if name in self._shapes and (problem := self._type_problem(name, dtype)):
+                raise StartupError(f"{name} is stored as {dtype}, but {problem}")
         missing = [name for name in self._shapes if name not in stored]
         unread = [
             name
             for name in stored.keys() - self._shapes.keys() - self._optional
-            if not name.endswith(HARMLESS_SUFFIXES + cache_scales.SUFFIXES)
+            if not name.endswith(HARMLESS_SUFFIXES)
         ]
-        for names, problem in ((missing, "lacks"), (unread, "has tensors that nothing reads:")):
-            if names:
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                listed = ", ".join(map(repr, sorted(names)[:3]))
-                raise StartupError(f"the checkpoint in {folder} {problem} {listed}{more}")
+        problems = [f"lacks {_some_of(missing)}"] if missing else []
+        problems += [f"has tensors that nothing reads: {_some_of(unread)}"] if unread else []
+        if problems:
+            raise StartupError(f"the checkpoint in {folder} {', and '.join(problems)}")
         for name, shape in self._shapes.items():
             if (found := stored[name].shape) not in (shape, self._other_shapes.get(name)):
                 raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+
+
+def _some_of(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, sorted(names)[:3])) + more

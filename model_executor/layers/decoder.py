@@ -54,7 +54,9 @@ class Decoder:
         placement: Placement,
         weights: Weights,
         kernels: Kernels,
+        cache_scales: Tensor | None = None,
     ) -> None:
+        self.cache_scales = cache_scales  # [layers, 2], if the cache is FP8.
         cos_sin = rotary_table(spec.rope, limits.context_length, weights.device)
         gains = _query_gains(spec.rope, limits.context_length, weights.device)
         states = ConvStates(

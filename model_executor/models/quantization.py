@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from distributed.topology import Topology
-from model_executor.models.matrices import layer_matrices, layer_mlps
+from model_executor.models.matrices import layer_matrices
 from model_executor.models.spec import FP8_BLOCK, ExpertsSpec, LayerSpec, ModelSpec
 
 WHOLE = Topology().placement(0)
@@ -18,6 +18,7 @@ class _Fp8Config(msgspec.Struct, kw_only=True):
     fmt: Literal["e4m3"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
     expert_dtype: Literal["fp8"] = "fp8"
+    scale_fmt: Literal["float", "ue8m0"] | None = None  # The second means powers of two.
     weight_block_size: list[int] | None = None
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None  # Other tools' name for that list.
@@ -37,6 +38,11 @@ def as_stored(model: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
             f"quantization_config is not supported: {error}. Only 'fp8' is, in e4m3 with "
             f"{FP8_BLOCK} x {FP8_BLOCK} blocks and dynamic activation scales"
         ) from error
+    if model.naming.fused:
+        raise ValueError(
+            "this family fuses its matrices, so its FP8 checkpoints are not supported; "
+            "give the unquantised one --quantization fp8"
+        )
     listed = _lister([*(fp8.modules_to_not_convert or ()), *(fp8.ignored_layers or ())])
     return replace(_mark(model, listed), fp8_checkpoint=True)
 
@@ -48,10 +54,12 @@ def converted(model: ModelSpec) -> ModelSpec:
 
 def _lister(entries: Sequence[str]) -> Callable[[str], bool]:
     """As transformers reads the list: a name's end, or a pattern for its start up to a dot."""
-    try:
-        start = re.compile(rf"(?:{'|'.join(entries) or '$'})(?:(?<=\.)|(?=\.|$))")
-    except re.error as error:
-        raise ValueError(f"the list of unquantised modules has a bad pattern: {error}") from error
+    for entry in entries:
+        try:
+            re.compile(f"(?:{entry})")
+        except re.error as error:
+            raise ValueError(f"unquantised module {entry!r} is a bad pattern: {error}") from error
+    start = re.compile(rf"(?:{'|'.join(entries) or '$'})(?:(?<=\.)|(?=\.|$))")
     ends = tuple(entries)
     return lambda name: name.endswith(ends) or start.match(name) is not None
 
@@ -67,18 +75,12 @@ def _mark(model: ModelSpec, is_listed: Callable[[str], bool]) -> ModelSpec:
 def _fp8_modules(
     layer: LayerSpec, prefix: str, is_listed: Callable[[str], bool]
 ) -> tuple[str, ...]:
-    kept = {
-        matrix.module
-        for matrix in layer_matrices(layer, 0, WHOLE)
-        if is_listed(prefix + matrix.module.format(0))
-    }
+    modules = [matrix.module for matrix in layer_matrices(layer, 0, WHOLE)]
+    kept = {module for module in modules if is_listed(prefix + module.format(0))}
     if isinstance(mlp := layer.mlp, ExpertsSpec):
-        # One kernel serves a layer's experts, so they must all be alike.
-        for names, _, _, copies in list(layer_mlps(layer, WHOLE))[: 1 + bool(mlp.weighted_shared)]:
-            modules = [prefix + name.format(i) for i in range(copies) for name in names.matrices]
-            if len(set(listed := list(map(is_listed, modules)))) > 1:
-                raise ValueError(
-                    f"{modules[listed.index(True)]} is listed as unquantised and "
-                    f"{modules[listed.index(False)]} is not, but a layer's experts must be alike"
-                )
-    return tuple(m.module for m in layer_matrices(layer, 0, WHOLE) if m.module not in kept)
+        # A layer's experts are all alike. To transformers they are one module, of this name.
+        routed = set(mlp.names.matrices)
+        kept = (
+            kept | routed if routed <= kept or is_listed(f"{prefix}mlp.experts") else kept - routed
+        )
+    return tuple(module for module in modules if module not in kept)

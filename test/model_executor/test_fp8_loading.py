@@ -16,11 +16,14 @@ from distributed.errors import StartupError
 from model_executor.devices import select_device
 from model_executor.kernels.reference.suite import Kernels
 from model_executor.layers.decoder import Decoder
+from model_executor.models.quantization import as_stored
+from model_executor.models.registry import read_model_spec
 from model_executor.models.sizes import weight_bytes
 from model_executor.weights import Weights
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 SCALES = QUERY + "_scale_inv"
+EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
 ATTENTION = "model.layers.0.self_attn"
 SMALL = {"device": "cpu", "max_total_tokens": 64}
 
@@ -48,8 +51,8 @@ def edited(tiny_fp8, tmp_path):
         ({"fmt": "e5m2"}, "'e5m2'"),
         ({"activation_scheme": "static"}, "'static'"),
         ({"expert_dtype": "fp4"}, "'fp4'"),
-        ({"modules_to_not_convert": ["*.gate"]}, "bad pattern"),
-        ({"ignored_layers": ["experts.1.up_proj"]}, "experts.1.up_proj is listed as unquantised"),
+        ({"scale_fmt": "e5m3"}, "'e5m3'"),
+        ({"modules_to_not_convert": ["lm_head", "*.gate"]}, r"'\*.gate' is a bad pattern"),
     ],
 )
 def test_another_format_is_refused_before_any_weight_is_read(edited, config, cause):
@@ -64,12 +67,21 @@ def test_another_format_is_refused_before_any_weight_is_read(edited, config, cau
         ({SCALES: torch.ones(2, 4)}, {}, r"has shape \(2, 4\), but config.json implies \(4, 2\)"),
         ({SCALES: torch.ones(4, 2, dtype=torch.uint8)}, {}, f"{SCALES} is stored as U8"),
         ({SCALES: torch.full((4, 2), torch.nan)}, {}, f"{SCALES} holds a NaN"),
+        ({SCALES: -torch.ones(4, 2)}, {}, "negative number"),
+        ({SCALES: None, "model.stacked": torch.ones(1)}, {}, "lacks.*reads: 'model.stacked'"),
+        ({EXPERT: torch.ones(456, 200)}, {"ignored_layers": ["1.up_proj"]}, "experts all or none"),
         ({QUERY: torch.ones(512, 200)}, {}, "stored as F32.*modules_to_not_convert"),
         ({QUERY: torch.ones(512, 200).to(torch.float8_e5m2)}, {}, "stored as F8_E5M2"),
         ({}, {"modules_to_not_convert": ["q_proj"]}, "q_proj.weight is stored as F8_E4M3"),
         ({f"{ATTENTION}.kv_scale": torch.ones(1)}, {}, "lacks 'model.layers.1.self_attn.k_scale'"),
         ({f"{ATTENTION}.k_scale": torch.zeros(1)}, {}, "must be one positive number"),
         ({f"{ATTENTION}.k_scale": torch.ones(2)}, {}, "must be one positive number"),
+        ({f"{ATTENTION}.k_scale": torch.ones(0)}, {}, "must be one positive number"),
+        (
+            {f"{ATTENTION}.{k}_scale": torch.ones(1) * len(k) for k in ("v", "kv")},
+            {},
+            "contradicts",
+        ),
         ({"model.k_scale": torch.ones(1)}, {}, "the cache scale of no known layer"),
     ],
 )
@@ -93,6 +105,28 @@ def test_a_split_that_would_cut_a_block_is_refused_with_one_that_works(shape, fl
     with pytest.raises(StartupError, match=f"{cause}.* would cut an FP8 block.*use '{sizes}'"):
         config_for(model_path(shape), **flags, **fp8)
     config_for(model_path(shape), tp_size=ranks, attn_dp_size=groups, ep_size=experts, **fp8)
+
+
+def test_replicating_dense_mlps_is_advised_where_that_is_enough():
+    flags = {"tp_size": 64, "attn_dp_size": 64, "ep_size": 64, "quantization": "fp8"}
+    flags["json_model_override_args"] = {"intermediate_size": 4096}
+    with pytest.raises(StartupError, match=r"use '--tp-size 64 [^']* --moe-dense-tp-size 1'"):
+        config_for(model_path("deepseek-v2-lite"), **flags)
+    config_for(model_path("deepseek-v2-lite"), **flags, moe_dense_tp_size=1)
+
+
+@pytest.mark.parametrize(
+    ("entries", "kept"),
+    [(["mlp.experts"], True), ([r".*experts\.\d+"], True), (["w2", "mlp.gate"], False)],
+)
+def test_a_layers_experts_are_listed_together(tiny, entries, kept):
+    spec = as_stored(read_model_spec(tiny("mixtral").path), CONFIG | {"ignored_layers": entries})
+    assert {len(layer.fp8) for layer in spec.layers} == {4 if kept else 7}
+
+
+def test_a_family_with_fused_matrices_is_told_to_convert(tiny):
+    with pytest.raises(ValueError, match="--quantization fp8"):
+        as_stored(read_model_spec(tiny("granite_moe").path), CONFIG)
 
 
 @pytest.mark.parametrize("flags", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}])

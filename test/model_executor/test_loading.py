@@ -21,6 +21,7 @@ from model_executor.layers.decoder import Decoder
 from model_executor.models.registry import read_model_spec
 from model_executor.models.sizes import weight_bytes
 from model_executor.splitting import check_split
+from model_executor.stored_tensors import open_checkpoint
 from model_executor.weights import Weights
 from scheduler.config import SchedulerConfig
 
@@ -42,7 +43,8 @@ def build(folder, topology=None, rank=0):
 def load(folder, *placement):
     """The bytes read."""
     spec, weights = build(folder, *placement)
-    return list(weights.load(folder, spec.naming))[-1]
+    with open_checkpoint(folder, spec.naming) as stored:
+        return list(weights.load(folder, stored))[-1]
 
 
 @pytest.fixture
@@ -69,7 +71,10 @@ def edited(tiny, tmp_path):
         ({"model.extra": torch.ones(1)}, "nothing reads: 'model.extra'"),
         ({NORM: torch.ones(3)}, r"has shape \(3,\), but config.json implies \(64,\)"),
         ({NORM: torch.ones(64, dtype=torch.int8)}, "stored as I8"),
-        ({NORM: torch.ones(32, dtype=torch.uint8), NORM + "_scale": torch.ones(1)}, "stored as U8"),
+        (
+            {NORM: torch.ones(32, dtype=torch.uint8), NORM + "_scale": torch.ones(1)},
+            "U8, but.*no quantization_config",
+        ),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(edited, tensors, cause):

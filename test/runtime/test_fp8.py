@@ -70,7 +70,7 @@ def test_converting_while_loading_gives_that_checkpoint_under_any_split(tiny_fp8
 
 
 def test_listed_modules_stay_unquantised(tmp_path):
-    listed = ["lm_head", "k_proj", r"model.layers.0.mlp.experts", r"model\.layers\.1\.mlp\.down.*"]
+    listed = ["lm_head", "k_proj", "0.mlp.experts", r"model\.layers\.1\.mlp\.down.*"]
     saved = save_fp8_model(
         "qwen3_moe",
         tmp_path,
@@ -79,6 +79,15 @@ def test_listed_modules_stay_unquantised(tmp_path):
     )
     with Engine(saved.path, **CPU) as engine:
         assert_matches(saved.model, PROMPTS, generate(engine, PROMPTS, 4))
+
+
+def test_a_draft_may_be_fp8_too_with_scales_that_are_exponents(tmp_path):
+    saved = save_fp8_model("llama", tmp_path, None, {"scale_fmt": "ue8m0"}, torch.float8_e8m0fnu)
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": saved.path}
+    with Engine(saved.path, **CPU, **flags) as engine:
+        results = generate(engine, PROMPTS, 9)
+    assert_matches(saved.model, PROMPTS, results)
+    assert [result["meta_info"]["spec_verify_ct"] for result in results] == [2] * 3
 
 
 def with_fp8_cache(model, scales):
@@ -139,6 +148,19 @@ def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_memory(tiny):
         with Engine(tiny("wide_dense").path, kv_cache_dtype=dtype, **flags) as engine:
             pools.append(engine.server_info()["total_kv_tokens"])
     assert pools[1] / pools[0] == pytest.approx(2, rel=0.005)  # A token's id takes 4 bytes too.
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_that_transformers_quantised_is_read(tiny, tmp_path):
+    """It quantises only on a GPU."""
+    settings, plain = transformers.FineGrainedFP8Config(), tiny("wide_dense").path
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(plain, quantization_config=settings, device_map="cuda").save_pretrained(tmp_path)
+    with Engine(tmp_path, **CPU) as engine:
+        results = generate(engine, PROMPTS, 4)
+    settings = transformers.FineGrainedFP8Config(dequantize=True)
+    theirs = load(tmp_path, quantization_config=settings, dtype=torch.float32)
+    assert_matches(theirs, PROMPTS, results)
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ RAGGED = {
         "intermediate_size": 600,
         "moe_intermediate_size": 456,
         "num_experts": 4,
+        "scales": torch.bfloat16,  # As in Qwen's releases.
         "initializer_range": 0.06,
     },
     "deepseek_v3": {
@@ -41,19 +42,19 @@ RAGGED = {
 }
 
 
-def quantize(matrix):
+def quantize(matrix, scale_dtype):
     """Its values, its scales, and what those stand for."""
     scales = torch.empty([-(-size // 128) for size in matrix.shape])
     values, restored = torch.empty_like(matrix), torch.empty_like(matrix)
     for row, column in product(*map(range, scales.shape)):
         block = slice(row * 128, row * 128 + 128), slice(column * 128, column * 128 + 128)
-        scale = scales[row, column] = matrix[block].abs().max() / 448
-        values[block] = (matrix[block] / scale).to(torch.float8_e4m3fn).float()
+        scale = scales[row, column] = (matrix[block].abs().max() / 448).to(scale_dtype).float()
+        values[block] = (matrix[block] / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float()
         restored[block] = values[block] * scale
-    return values.to(torch.float8_e4m3fn), scales, restored
+    return values.to(torch.float8_e4m3fn), scales.to(scale_dtype), restored
 
 
-def save_fp8_model(family, folder, unquantised=None, listed=None, **changes):
+def save_fp8_model(family, folder, unquantised=None, listed=None, scales=torch.float32, **changes):
     """The FP8 checkpoint is `folder`/fp8, and the one that it was made from `folder`/plain.
 
     Modules that match `unquantised` are left alone. `listed` is added to the configuration.
@@ -65,7 +66,7 @@ def save_fp8_model(family, folder, unquantised=None, listed=None, **changes):
         if re.search(r"(_proj|_mqa|\.w\d)\.weight", name) and not re.search(
             unquantised or "^$", name
         ):
-            stored[name], stored[f"{name}_scale_inv"], restored[name] = quantize(tensor)
+            stored[name], stored[f"{name}_scale_inv"], restored[name] = quantize(tensor, scales)
     config = json.loads((plain / "config.json").read_text())
     _save(folder / "fp8", stored, config | {"quantization_config": CONFIG | (listed or {})})
     with tempfile.TemporaryDirectory() as scratch:

@@ -26,7 +26,7 @@ SUM_BLOCK = 512
 def _fp8_product(
     x_ptr, x_scales_ptr, matrix_ptr, scales_ptr, out_ptr, out_scales_ptr, row_count, scale_stride,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """With a place for scales it is gated, and its result is FP8."""
     await_inputs()
@@ -36,7 +36,7 @@ def _fp8_product(
     result = multiply_tile(
         x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, tile,
         split * groups, OUTPUTS, INPUTS, groups, out_scales_ptr is not None,
-        BLOCK_ROWS, BLOCK_OUT, STAGES, UNROLL,
+        BLOCK_ROWS, BLOCK_OUT, STAGES,
     )  # fmt: skip
     store_tile(
         result, out_ptr, out_scales_ptr, scale_stride, rows * SPLITS + split, present, tile,
@@ -61,7 +61,7 @@ def _launch(
     _fp8_product[(ceil_div(x.rows, tiling.rows), ceil_div(outputs, tiling.outputs), tiling.splits)](
         x.values, x.scales, weight.values, weight.scales, out, out_scales, x.rows, len(x.values),
         outputs, weight.shape[1], tiling.splits, tiling.rows, tiling.outputs, tiling.stages,
-        tiling.unroll, num_warps=tiling.warps, launch_pdl=OVERLAP,
+        num_warps=tiling.warps, launch_pdl=OVERLAP,
     )  # fmt: skip
 
 

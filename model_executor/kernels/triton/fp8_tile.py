@@ -23,7 +23,6 @@ def multiply_tile(
     x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, tile, first_group,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr,
-    UNROLL: tl.constexpr = 1,
 ):  # fmt: skip
     """float32 [BLOCK_ROWS, BLOCK_OUT], over `GROUPS` groups of the inputs.
 
@@ -44,7 +43,7 @@ def multiply_tile(
         [BLOCK_OUT, BLOCK_ROWS] if weights_left else [BLOCK_ROWS, BLOCK_OUT], tl.float32
     )
     up = tl.zeros_like(result)
-    for index in tl.range(GROUPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for index in tl.range(GROUPS, num_stages=STAGES):
         group = first_group + index
         start = group * GROUP
         inside = inputs < (GROUP if all_groups * GROUP == INPUTS else INPUTS - start)

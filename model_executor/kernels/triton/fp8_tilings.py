@@ -13,6 +13,7 @@ from model_executor.kernels.triton.overlap import HOPPER_CLASS
 from model_executor.models.spec import FP8_BLOCK
 
 PROGRAMS = 264  # Two on each multiprocessor.
+WORTH_A_SUM = 32  # Groups of inputs, from which splitting repays another kernel.
 # Before CUDA 12.9, and on other cards, cuBLAS does not take these scales.
 HAS_BLOCK_SCALING = (
     torch.cuda.is_available()
@@ -27,7 +28,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # Of the inputs. Each gives a term of the result.
-    unroll: int = 1
 
 
 # For deterministic mode, and for cards with less shared memory. The second is for gated products.
@@ -41,7 +41,7 @@ def gated_tiling(rows: int, width: int, inputs: int) -> Tiling | None:
         return UNIFORM_GATED
     if rows > 64 and _suits_cublas(width, inputs):
         return None
-    return Tiling(16 if rows <= 16 else 64, FP8_BLOCK, 8, 5)
+    return Tiling(16, FP8_BLOCK, 4, 6) if rows <= 16 else Tiling(64, FP8_BLOCK, 8, 5)
 
 
 @cache
@@ -49,20 +49,18 @@ def plain_tiling(rows: int, outputs: int, inputs: int, terms: bool) -> Tiling | 
     """None where cuBLAS is faster. Unless `terms`, a split product needs a kernel to sum it."""
     if not HOPPER_CLASS:
         return UNIFORM
-    if rows <= 64:
-        tiling, least_groups = Tiling(16, 64, 4, 8) if rows <= 16 else Tiling(64, 64, 4, 6), 4
-    else:
-        tiling, least_groups = Tiling(64, 128, 4, 4) if rows <= 256 else Tiling(128, 128, 8, 4), 16
+    if rows > 128:
+        tiling = Tiling(64, 128, 4, 4) if rows <= 256 else Tiling(128, 128, 8, 4)
+        return None if _suits_cublas(outputs, inputs) else tiling
+    tiling = Tiling(16, 64, 4, 8) if rows <= 16 else Tiling(64, 64, 4, 6)
     programs = ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs)
     groups = ceil_div(inputs, FP8_BLOCK)
-    if rows <= 128 and (terms or (programs <= PROGRAMS // 4 and groups >= 32)):
-        for splits in (8, 4, 2):
-            is_even = groups % splits == 0 and groups // splits >= least_groups
-            if is_even and programs * splits <= PROGRAMS:
-                return tiling._replace(splits=splits)
+    for splits in (8, 4, 2) if terms or groups >= WORTH_A_SUM else ():
+        if programs * splits <= PROGRAMS and groups % splits == 0 and groups >= 4 * splits:
+            return tiling._replace(splits=splits)
     return None if rows > 16 and _suits_cublas(outputs, inputs) else tiling
 
 
 def _suits_cublas(outputs: int, inputs: int) -> bool:
     """It reads each row of scales in fours."""
-    return HAS_BLOCK_SCALING and outputs % FP8_BLOCK == 0 and inputs % (4 * FP8_BLOCK) == 0
+    return HAS_BLOCK_SCALING and outputs % 16 == 0 and inputs % (4 * FP8_BLOCK) == 0

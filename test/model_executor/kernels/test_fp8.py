@@ -42,7 +42,7 @@ def tilings_of_an_h100(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 7, 20, 130, 200, 301])
-@pytest.mark.parametrize(("outputs", "inputs"), [(128, 4096), (200, 300)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(192, 4096), (200, 300)])
 def test_a_product_is_that_of_the_rounded_activations(bench, rows, outputs, inputs):
     matrix = weight(bench, outputs, inputs)
     x = (uneven(bench, rows, inputs + 16) * bench.random(rows, 1))[:, 16:]
