@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from triton import knobs
+from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
 from model_executor.phases import Phase
@@ -42,11 +43,17 @@ def compiling_in_parallel(progress: Phase) -> Iterator[None]:
         knobs.runtime.jit_cache_hook = usual
     threads, device = len(os.sched_getaffinity(0)), torch.cuda.current_device()
     with ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
-        for done, _ in enumerate(pool.map(_load, wanted.values(), wanted), start=1):
-            progress.status = f"{done} of {len(wanted)}"
+        kernels = []
+        for kernel in pool.map(_compile, wanted.values(), wanted):
+            kernels.append(kernel)
+            progress.status = f"{len(kernels)} of {len(wanted)}"
+    # Triton's launchers are modules of one name, so threads that load them can get each other's.
+    for kernel in kernels:
+        with suppress(OutOfResources):  # A kernel that is too large says so again if launched.
+            _ = kernel.run
 
 
-def _load(function: Any, specialization: str) -> None:
-    # Reading `run` builds the launcher too. A kernel that is too large says so again if launched.
-    with suppress(OutOfResources):
-        _ = function.preload(specialization).run
+def _compile(function: Any, specialization: str) -> Any:
+    kernel = function.preload(specialization)
+    driver.active.launcher_cls(kernel.src, kernel.metadata)  # Only to fill its cache on disk.
+    return kernel
