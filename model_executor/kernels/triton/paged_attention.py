@@ -46,9 +46,11 @@ def choose_launch(heads: HeadLayout, tile_rows: int, tile_count: int) -> Launch:
     item_size = heads.dtype.itemsize
     rows = min(block_for(tile_rows, at_least=16), 64)
     if not heads.cache.value_dim:
-        if heads.fp8_cache and item_size == 2:
+        if item_size == 4:
+            return Launch(16, 16, 8, 2, 132)
+        if heads.fp8_cache:
             return Launch(min(rows, 32), 64, 4, 2, 264)
-        return Launch(rows, 64, 8, 2, 132) if item_size == 2 else Launch(16, 16, 8, 2, 132)
+        return Launch(rows, 64, 8, 2, 264 if rows == 16 else 132)
     keys = 16384 // (block_for(heads.cache.key_dim) * item_size)
     keys, programs = max(min(keys, 64), 16), 264
     # Longer blocks read faster, but are too coarse for a batch that has to be cut up.
