@@ -39,10 +39,8 @@ def allocate_cache(
     ]
     sizes = [torch.Size(shape).numel() for shape in shapes]
     # One allocation, so that the allocator rounds up once.
-    parts = torch.empty(sum(sizes), dtype=dtype if scales is None else E4M3, device=device).split(
-        sizes
-    )
-    tensors = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    pool = torch.empty(sum(sizes), dtype=dtype if scales is None else E4M3, device=device)
+    tensors = [part.view(shape) for part, shape in zip(pool.split(sizes), shapes, strict=True)]
     return [
         LayerCache(keys, values, None if scales is None else scales[layer])
         for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True))

@@ -168,8 +168,7 @@ class AttentionPlanner:
         )
         if backend == "flashinfer" and not suits:
             raise StartupError(
-                "--attention-backend flashinfer needs CUDA, half precision in the cache too, "
-                "no position bias, "
-                f"a head size in {FLASHINFER_HEAD_DIMS}, and no deterministic mode"
+                "--attention-backend flashinfer needs CUDA, half precision, no FP8 cache, no "
+                f"position bias, a head size in {FLASHINFER_HEAD_DIMS}, and no deterministic mode"
             )
         return suits and backend != "triton"

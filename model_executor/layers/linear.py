@@ -124,6 +124,4 @@ def row_parallel(context: LayerContext, part: Part, outputs: int, bias: bool = F
 
 def _allocate(context: LayerContext, module: str, *shape: int) -> Weight:
     weights = context.weights
-    return (
-        weights.allocate_fp8(*shape) if context.model.is_fp8(module) else weights.allocate(*shape)
-    )
+    return (weights.allocate_fp8 if context.model.is_fp8(module) else weights.allocate)(*shape)

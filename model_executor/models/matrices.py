@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
 
 
 def width_span(shard: Shard, width: int, fp8: bool) -> range:
-    """A rank's part of an MLP. In FP8 that is whole blocks, so the parts may differ by one."""
+    """A rank's part of an MLP. In FP8 that is whole blocks, so two parts may differ by a block."""
     if not fp8:
         return shard.width_span(width)
     blocks = shard.span(ceil_div(width, FP8_BLOCK))
@@ -43,7 +43,7 @@ def layer_matrices(layer: LayerSpec, hidden: int, placement: Placement) -> Itera
 def layer_mlps(
     layer: LayerSpec, placement: Placement
 ) -> Iterator[tuple[ExpertNames, int, Shard, int]]:
-    """Each kind's names, width and shard, and how many the rank has. The main kind is first."""
+    """Each kind's names, width and shard, and how many the rank has."""
     if isinstance(mlp := layer.mlp, MlpSpec):
         yield DENSE_MLP, mlp.width, placement.dense_mlp, 1
         return

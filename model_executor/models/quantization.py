@@ -80,7 +80,6 @@ def _fp8_modules(
     if isinstance(mlp := layer.mlp, ExpertsSpec):
         # A layer's experts are all alike. To transformers they are one module, of this name.
         routed = set(mlp.names.matrices)
-        kept = (
-            kept | routed if routed <= kept or is_listed(f"{prefix}mlp.experts") else kept - routed
-        )
+        is_whole = routed <= kept or is_listed(f"{prefix}mlp.experts")
+        kept = kept | routed if is_whole else kept - routed
     return tuple(module for module in modules if module not in kept)

@@ -7,6 +7,7 @@ from runtime import Engine
 
 GPU = {"device": "cuda", "dtype": "bfloat16"}
 CPU = {"device": "cpu", "graph_backend": "static"}
+FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,8 @@ CPU = {"device": "cpu", "graph_backend": "static"}
             pytest.param(family, GPU, marks=pytest.mark.gpu)
             for family in ("wide_dense", "wide_moe", "wide_mla", "inkling", "mistral", "qwen2")
         ),
+        pytest.param("wide_dense", GPU | FP8, marks=pytest.mark.gpu),
+        pytest.param("wide_mla", GPU | FP8, marks=pytest.mark.gpu),
     ],
 )
 def test_a_seeded_request_is_the_same_alone_batched_warm_and_preempted(tiny, family, flags):

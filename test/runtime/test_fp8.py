@@ -169,7 +169,7 @@ def test_a_checkpoint_that_transformers_quantised_is_read(tiny, tmp_path):
     [
         ("qwen3_moe", {}),
         ("deepseek_v3", {}),
-        ("deepseek_v3", {"enable_deterministic_inference": True}),
+        ("deepseek_v3", {"enable_deterministic_inference": True, "dtype": "float32"}),
         ("deepseek_v3", SPLIT | {"ep_size": 2, "gpu_ids": [0] * 4}),
     ],
 )

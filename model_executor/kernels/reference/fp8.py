@@ -7,10 +7,7 @@ from model_executor.kernels.reference.linear import gated_linear, linear, per_he
 
 
 def fp8_linear(
-    x: Tensor,
-    weight: Fp8Matrix,
-    out: Tensor | None = None,
-    terms: bool = False,
+    x: Tensor, weight: Fp8Matrix, out: Tensor | None = None, terms: bool = False
 ) -> Tensor:
     """With `terms`, and no `out`, the result may be as that of `linear_terms`."""
     return linear(x, weight.dequantize(x.dtype), out)

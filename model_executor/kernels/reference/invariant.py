@@ -46,10 +46,7 @@ class InvariantKernels(Kernels):
 
     @staticmethod
     def fp8_linear(
-        x: Tensor,
-        weight: Fp8Matrix,
-        out: Tensor | None = None,
-        terms: bool = False,
+        x: Tensor, weight: Fp8Matrix, out: Tensor | None = None, terms: bool = False
     ) -> Tensor:
         return InvariantKernels.linear(x, weight.dequantize(x.dtype), out)
 

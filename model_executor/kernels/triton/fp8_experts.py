@@ -68,7 +68,8 @@ def fp8_expert_product(
 
 
 def fp8_activations(x: Tensor, gate_up: Fp8Matrix, routes: Routes, tiling: Tiling) -> Fp8Rows:
-    """The first product, rounded for the second. So a tile's outputs must be a whole group."""
+    """The first product, rounded for the second."""
+    assert tiling.outputs == GROUP.value, "a tile must hold a whole group to round it"
     out = Fp8Rows.allocate(routes.weights.numel(), gate_up.shape[-2], x.device)
     _launch(quantize(x), gate_up, routes, tiling, out)
     return out
