@@ -1,7 +1,7 @@
 """Brings one rank's executor up: device, weights, warm-up, KV pool and graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -104,8 +104,10 @@ def _load(site: Site, model: ModelConfig, folder: str | None) -> Decoder:
     config = site.config
     name = "Loading the draft's weights" if model.is_draft else "Loading weights"
     advice = "raise --tp-size" + ", or lower --max-running-requests" * bool(model.spec.conv_taps)
-    opened = nullcontext({}) if folder is None else open_checkpoint(Path(folder), model.spec.naming)
-    with _allocating(name, advice) as current, opened as stored:
+    with _allocating(name, advice) as current, ExitStack() as files:
+        stored = {}
+        if folder is not None:
+            stored = files.enter_context(open_checkpoint(Path(folder), model.spec.naming))
         scales = read_cache_scales(model.spec, stored).to(site.device) if config.fp8_cache else None
         weights = Weights(getattr(torch, config.dtype), site.device, model.spec.fp8_checkpoint)
         placement = model.placement(config.topology, site.rank)
