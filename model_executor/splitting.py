@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from distributed.errors import StartupError
 from distributed.topology import Topology, can_split_heads, ceil_div
 from model_executor.config import ModelConfig
-from model_executor.models.matrices import attention_matrices, layer_mlps
-from model_executor.models.spec import FP8_BLOCK, SHARED_EXPERTS, ExpertsSpec, LayerSpec
+from model_executor.models.matrices import DENSE_MLP, attention_matrices
+from model_executor.models.spec import FP8_BLOCK, ExpertsSpec, LayerSpec
 
 CUTS_A_BLOCK = f"would cut an FP8 block of {FP8_BLOCK}"
 
@@ -39,7 +39,7 @@ def nearest_workable(models: Sequence[ModelConfig], wanted: Topology, most_ranks
         for groups in divisors
         for experts in divisors
     ]
-    if wanted in candidates and not wanted.replicate_dense_mlp:
+    if wanted.tp_size <= most_ranks and not wanted.replicate_dense_mlp:
         candidates.append(replace(wanted, replicate_dense_mlp=True))
     workable = (other for other in sorted(candidates, key=distance) if not _obstacle(models, other))
     flags = [
@@ -73,25 +73,22 @@ def _layer_obstacle(model: ModelConfig, topology: Topology) -> str | None:
                 f"{attention.query_heads} query heads and {attention.kv_heads} KV heads cannot be "
                 f"split over an attention group of {topology.attn_tp_size} ranks"
             )
-        parts = placement.dense_mlp.parts
+        names, parts = DENSE_MLP, placement.dense_mlp.parts
         if isinstance(mlp, ExpertsSpec):
+            names = mlp.names
             parts = (placement.world if mlp.weighted_shared else placement.expert_width).parts
             if mlp.count % topology.ep_size:
                 return f"{mlp.count} experts cannot be split {topology.ep_size} ways"
         if mlp.width < parts:
             return f"MLPs of width {mlp.width} cannot be split {parts} ways"
-        if layer.fp8 and (obstacle := _block_obstacle(model, layer, topology)):
+        if layer.has_fp8(names) and ceil_div(mlp.width, FP8_BLOCK) < parts:
+            return f"splitting MLPs of width {mlp.width} {parts} ways {CUTS_A_BLOCK}"
+        if layer.fp8 and (obstacle := _heads_obstacle(layer, topology)):
             return obstacle
     return None
 
 
-def _block_obstacle(model: ModelConfig, layer: LayerSpec, topology: Topology) -> str | None:
-    for names, width, shard, _ in layer_mlps(layer, model.placement(topology, 0)):
-        # A rank can do without a part of the MLP that is added to its experts.
-        optional = isinstance(mlp := layer.mlp, ExpertsSpec) and mlp.shared_width
-        too_few = layer.has_fp8(names) and ceil_div(width, FP8_BLOCK) < shard.parts
-        if too_few and not (optional and names == SHARED_EXPERTS):
-            return f"splitting MLPs of width {width} {shard.parts} ways {CUTS_A_BLOCK}"
+def _heads_obstacle(layer: LayerSpec, topology: Topology) -> str | None:
     for rank in topology.members(0):
         for matrix in attention_matrices(layer, 0, topology.placement(rank).attention):
             start = matrix.rows.start + matrix.columns.start  # Only one side is split.

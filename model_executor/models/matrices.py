@@ -33,14 +33,14 @@ def width_span(shard: Shard, width: int, fp8: bool) -> range:
 
 def layer_matrices(layer: LayerSpec, hidden: int, placement: Placement) -> Iterator[Matrix]:
     yield from attention_matrices(layer, hidden, placement.attention)
-    for names, width, shard, copies in layer_mlps(layer, placement):
+    for names, width, shard, copies in _layer_mlps(layer, placement):
         span = width_span(shard, width, layer.has_fp8(names))
         yield Matrix(names.gate, span, range(hidden), copies)
         yield Matrix(names.up, span, range(hidden), copies)
         yield Matrix(names.down, range(hidden), span, copies)
 
 
-def layer_mlps(
+def _layer_mlps(
     layer: LayerSpec, placement: Placement
 ) -> Iterator[tuple[ExpertNames, int, Shard, int]]:
     """Each kind's names, width and shard, and how many the rank has."""

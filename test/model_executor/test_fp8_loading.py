@@ -107,9 +107,10 @@ def test_a_split_that_would_cut_a_block_is_refused_with_one_that_works(shape, fl
     config_for(model_path(shape), tp_size=ranks, attn_dp_size=groups, ep_size=experts, **fp8)
 
 
-def test_replicating_dense_mlps_is_advised_where_that_is_enough():
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_replicating_dense_mlps_is_advised_where_that_is_enough(replicas):
     flags = {"tp_size": 64, "attn_dp_size": 64, "ep_size": 64, "quantization": "fp8"}
-    flags["json_model_override_args"] = {"intermediate_size": 4096}
+    flags |= {"dp_size": replicas, "json_model_override_args": {"intermediate_size": 4096}}
     with pytest.raises(StartupError, match=r"use '--tp-size 64 [^']* --moe-dense-tp-size 1'"):
         config_for(model_path("deepseek-v2-lite"), **flags)
     config_for(model_path("deepseek-v2-lite"), **flags, moe_dense_tp_size=1)
