@@ -93,12 +93,22 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add("--goal-end-to-end-ms", amount, "MS", "the longest time for a whole request")
 
 
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception in a finaliser. Raised here, it would be dropped again."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Turns errors into one line. SIGTERM unwinds as Ctrl-C does, which ends the children."""
     # Through SIGINT's handler of the moment, which an event loop replaces with a safe one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    for number in (signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    sys.unraisablehook = _repeat_lost_interrupt
     try:
         yield
     except (BenchmarkError, OSError) as error:
