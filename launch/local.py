@@ -21,6 +21,15 @@ from launch.socket_folder import SocketFolder
 LONGEST_EXIT_SECONDS = 7
 
 
+def start_process(command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,  # Carries the secret, as a command line is public.
+        env=environment,
+        start_new_session=True,  # Keeps the terminal's Ctrl-C from reaching the rank.
+    )
+
+
 class RankProcesses:
     """This node's rank processes. `on_exit` gets the cause, on the loop, if one ends by itself."""
 
@@ -68,12 +77,7 @@ class RankProcesses:
     ) -> None:
         """Start a rank and wait for it. The kernel kills a rank when its starting thread ends."""
         try:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,  # Carries the secret, as a command line is public.
-                env=environment,
-                start_new_session=True,  # Keeps the terminal's Ctrl-C from reaching the rank.
-            )
+            process = start_process(command, environment)
         except Exception as error:
             started.set_exception(error)
             return

@@ -5,6 +5,9 @@ from functools import cache
 
 import pytest
 import torch
+from forks import FORKS
+
+from launch import local
 
 # Tests run several rank processes on few cores, where extra threads only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,6 +17,22 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 HAS_GPU = torch.cuda.device_count() > 0
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-forks", action="store_true", help="start every process afresh")
+
+
+def pytest_configure(config):
+    FORKS.environment = dict(os.environ)
+    local.start_process = FORKS.start_rank
+    config.add_cleanup(FORKS.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A hook and not a fixture, so that it also precedes the fixtures that a module shares."""
+    FORKS.allowed = not (item.config.option.no_forks or item.get_closest_marker("no_forks"))
 
 
 def pytest_collection_modifyitems(items):

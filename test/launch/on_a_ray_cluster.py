@@ -11,6 +11,8 @@ from oracle import assert_matches, generate, greedy, random_prompts, within_seco
 from ray_cluster import START, isolated_home, run
 from server_process import Client, all_gone, endless_stream, events
 
+pytestmark = pytest.mark.no_forks
+
 DASHBOARD = "http://127.0.0.1:8265"
 
 

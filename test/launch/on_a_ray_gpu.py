@@ -1,8 +1,11 @@
 """`test_ray.py` runs this in namespaces of its own. The one node has a real GPU."""
 
+import pytest
 from oracle import assert_matches, generate, random_prompts
 from ray_cluster import START, isolated_home, run
 from server_process import Server
+
+pytestmark = pytest.mark.no_forks
 
 
 def test_a_rank_serves_from_the_gpu_that_ray_gave_it(tiny):

@@ -4,10 +4,13 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
 import torch
 from oracle import greedy, is_clean, random_prompts, within_seconds
 from relay import Relay
 from server_process import Server, all_gone, events, free_port
+
+pytestmark = pytest.mark.no_forks
 
 REQUESTS, CLIENTS, MOST_TOKENS = 2000, 200, 10
 

@@ -23,6 +23,8 @@ from launch.launcher import RankLocation
 from launch.local import LocalLauncher, RankProcesses
 from launch.worker_node import WorkerNode
 
+pytestmark = pytest.mark.no_forks
+
 RANKS = """
 import ctypes, os, shutil
 from distributed.network import Network

@@ -15,6 +15,8 @@ from distributed.network import Network
 from distributed.tcp_link import HEADER
 from distributed.transport import Inbox, Outbox
 
+pytestmark = pytest.mark.no_forks
+
 SECRET = "0123456789abcdef-for-tests"
 FLAGS = ["--skip-tokenizer-init", "--device", "cpu", "--tp", 2, "--nnodes", 2]
 

@@ -10,6 +10,8 @@ from oracle import greedy, within_seconds
 from rank_patch import patched_ranks
 from server_process import Server, all_gone, endless_stream, events, free_port
 
+pytestmark = pytest.mark.no_forks
+
 CPU = ["--skip-tokenizer-init", "--device", "cpu"]
 TWO_GROUPS = [*CPU, "--tp", 2, "--attn-dp-size", 2]
 WATCHDOG = ["--watchdog-timeout", 4]

@@ -11,6 +11,8 @@ import pytest
 from oracle import greedy, is_clean, within_seconds
 from server_process import Server, events
 
+pytestmark = pytest.mark.no_forks  # A fork would start with free heap that could hide a leak.
+
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 MESSAGE = {"role": "user", "content": "hi"}
 ODDITIES = [

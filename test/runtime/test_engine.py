@@ -7,6 +7,8 @@ from oracle import greedy, is_clean, random_prompts, within_seconds
 
 from runtime import Engine, RequestError, StartupError
 
+pytestmark = pytest.mark.no_forks
+
 FLAGS = {"device": "cpu", "skip_tokenizer_init": True, "log_level": "warning"}
 
 

@@ -11,6 +11,8 @@ import pytest
 from oracle import greedy
 from server_process import Server
 
+pytestmark = pytest.mark.no_forks
+
 QUIET = ["--skip-tokenizer-init", "--device", "cpu", "--log-level", "error"]
 
 

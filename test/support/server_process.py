@@ -1,11 +1,9 @@
-"""`python -m runtime.launch_server` as a child process."""
+"""`python -m runtime.launch_server` as a process, forked if the test allows it."""
 
 import json
 import re
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import urllib.error
 import urllib.request
@@ -13,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from forks import FORKS, Fork
 from oracle import greedy, within_seconds
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,18 +50,9 @@ class Server(Client):
     def __init__(self, model, *flags, **popen):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = [
-            sys.executable,
-            "-m",
-            "runtime.launch_server",
-            "--model-path",
-            model,
-            "--port",
-            0,
-        ]
+        arguments = [str(argument) for argument in ("--model-path", model, "--port", 0, *flags)]
         with self._log.open("w") as log:
-            arguments = [str(argument) for argument in (*command, *flags)]
-            self.process = subprocess.Popen(arguments, stdout=log, stderr=log, **popen)
+            self.process = FORKS.start_server(arguments, log, **popen)
 
     def __enter__(self):
         return self
@@ -80,6 +70,8 @@ class Server(Client):
 
     @property
     def ranks(self):
+        if isinstance(self.process, Fork):  # Its ranks are not its children.
+            return [psutil.Process(rank["pid"]) for rank in self.call("/server_info")["ranks"]]
         ranks = []
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):  # A short-lived child that is no rank.
