@@ -1,6 +1,11 @@
 """Replies that are a run of messages, each with a header that says what it holds."""
 
+import re
 from dataclasses import dataclass
+
+from runtime.chat.reader import Read, Reader
+
+_HEADER_WORDS = re.compile(r"[^<\n]*")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,18 @@ class Frames:
     def markers(self) -> tuple[str, ...]:
         start = self.start[: self.start.index(">") + 1]  # A role's name may follow the token.
         return start, self.end, *self.header_ends, *self.header_tags
+
+    def read_header(self, reader: Reader) -> Read[bool]:
+        """Read a header, or as much as could have been one."""
+        while True:
+            yield from reader.span(_HEADER_WORDS)
+            for tag in self.header_ends + self.header_tags:
+                if (yield from reader.skip(tag)):
+                    break
+            else:
+                return False
+            if tag in self.header_ends:
+                return True
 
 
 INKLING = Frames(

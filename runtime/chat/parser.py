@@ -44,13 +44,13 @@ class ReplyParser:
         self._separates = separate_reasoning
         self._keeps_tags = not (separate_reasoning or (reasoning and reasoning.frames))
         self._framed = tool_format if tool_format and tool_format.frames else None
-        self._in_thought = self._in_answer = None
+        self._thought_format = (tool_format.in_thought or tool_format) if tool_format else None
+        self._in_thought: CallScanner | None = None
+        self._in_answer = None
         if tool_format and tools and not self._framed:
-            self._in_thought = CallScanner(tool_format, self._schemas, on_any_line=True)
             self._in_answer = CallScanner(
                 tool_format, self._schemas, most=self._most_calls, forced=forced
             )
-        self._has_thought = False
         self._deltas: list[Delta] = []
         self._drafts: list[Piece] = []  # The calls that end the thinking so far, with their markup.
         # Trailing white space is held back until more text follows.
@@ -86,7 +86,10 @@ class ReplyParser:
     def _advance(self, text: str, last: bool) -> None:
         for part in self._sections.feed(text, last):
             if part.kind == "thought" and not part.is_markup and self._separates:
-                self._has_thought = True
+                if self._thought_format and self._schemas and not self._in_thought:
+                    self._in_thought = CallScanner(
+                        self._thought_format, self._schemas, on_any_line=True
+                    )
                 self._think(self._scan(self._in_thought, part))
                 continue
             self._end_thought()
@@ -127,7 +130,7 @@ class ReplyParser:
                 self._say(Reasoning, piece.text, self._newlines, "\n")
 
     def _end_thought(self) -> None:
-        if self._has_thought and self._in_thought:
+        if self._in_thought:
             self._think(self._in_thought.feed("", last=True))
             self._in_thought = None
 

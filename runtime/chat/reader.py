@@ -7,7 +7,7 @@ most one marker's length of text is ever scanned twice.
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
@@ -102,7 +102,7 @@ class Reader:
     ) -> Read[bool]:
         """Pass text to `sink` up to the first of `markers`, and return whether one was found.
 
-        The marker is not consumed. No marker may contain another.
+        The marker is not consumed. No marker may contain another, except at its end.
         """
         pattern, longest, initials = _search_for(markers)
         while not (match := pattern.search(self._text, self._position)) and not self._ended:
@@ -185,7 +185,7 @@ class Scanner(Generic[Result]):
         raise NotImplementedError
 
 
-@cache
+@lru_cache(256)  # Markers may hold the names of a request's tools.
 def _search_for(markers: tuple[str, ...]) -> tuple[re.Pattern[str], int, set[str]]:
     """A pattern for `markers`, the length of the longest, and their first characters."""
     pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")

@@ -9,7 +9,6 @@ from runtime.chat.reasoning import ReasoningFormat
 
 Kind = Literal["thought", "answer", "call"]  # Only a framed reply has calls as parts of their own.
 _NEWLINES = re.compile(r"\n*")
-_HEADER_WORDS = re.compile(r"[^<\n]*")
 
 
 class Part(NamedTuple):
@@ -98,7 +97,7 @@ class Sections(Scanner[Part]):
         if (yield from reader.skip(frames.start)):
             self._mark("answer", frames.start)
         reader.start_record()
-        is_header = yield from self._read_header(frames)
+        is_header = yield from frames.read_header(reader)
         header = reader.since(0)
         if is_header and frames.call_sign in header:
             yield from reader.span(SPACES)
@@ -111,19 +110,6 @@ class Sections(Scanner[Part]):
         kind: Kind = "thought" if is_header and header.endswith(frames.thought) else "answer"
         self._add(kind, header, is_markup=is_header)
         yield from self._read_body(frames, kind)
-
-    def _read_header(self, frames: Frames) -> Read[bool]:
-        """Read a header, or as much as could have been one."""
-        reader = self._reader
-        while True:
-            yield from reader.span(_HEADER_WORDS)
-            for tag in frames.header_ends + frames.header_tags:
-                if (yield from reader.skip(tag)):
-                    break
-            else:
-                return False
-            if tag in frames.header_ends:
-                return True
 
     def _read_body(self, frames: Frames, kind: Kind) -> Read[None]:
         yield from self._reader.until(

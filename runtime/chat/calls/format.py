@@ -19,11 +19,14 @@ class ToolFormat:
     read: Callable[[Reader, Schemas], CallRead]  # Reads one call, always consuming its opener.
     layout: Layout
     openers: tuple[str, ...] = ()  # Text that starts a call anywhere in the answer.
-    bare_openers: tuple[str, ...] = ()  # Text that starts one only at the start or after a call.
+    # Text that starts one only at the start or after a call. `$name` stands for any tool's name.
+    bare_openers: tuple[str, ...] = ()
     followers: tuple[str, ...] = ()  # Text that starts one only after a call.
     trailers: tuple[str, ...] = ()  # Optional text that is dropped after a call, in this order.
     markers: tuple[str, ...] = ()  # Text that the parser must see even if it is a special token.
     frames: Frames | None = None  # Set if a call is a message of its own, which `read` is given.
+    # How a framed call is found in thinking that the model did not close before it.
+    in_thought: "ToolFormat | None" = None
     # The id that the model expects for an earlier call, from its tool's name and its number.
     call_id: Callable[[str, int], str] | None = None
 

@@ -12,38 +12,56 @@ _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 
 def _read_inkling(reader: Reader, _: Schemas) -> CallRead:
-    yield from reader.until((frames.INKLING.call_sign,))
-    yield from reader.skip(frames.INKLING.call_sign)
+    start = reader.mark()
+    yield from frames.INKLING.read_header(reader)
+    if not reader.since(start).endswith(frames.INKLING.call_sign):
+        return None
     return (yield from read_named_call(reader))
 
 
 def _read_harmony(reader: Reader, _: Schemas) -> CallRead:
     start = reader.mark()
-    yield from reader.until(("<|message|>",))
-    recipient = _RECIPIENT.search(reader.since(start))
-    yield from reader.skip("<|message|>")
+    is_header = yield from frames.HARMONY.read_header(reader)
+    if not (is_header and (recipient := _RECIPIENT.search(reader.since(start)))):
+        return None
     arguments = yield from read_object(reader, ())
-    return (recipient[1], arguments) if recipient and arguments else None
+    return (recipient[1], arguments) if arguments else None
 
 
-INKLING = ToolFormat(
-    _read_inkling,
-    Layout(
-        '$name<|content_invoke_tool_json|>{"name":"$name","args":',
-        "}<|end_message|>",
-        between=frames.INKLING.start,
+def _framed(unframed: ToolFormat, messages: frames.Frames) -> ToolFormat:
+    return ToolFormat(
+        unframed.read,
+        unframed.layout,
+        bare_openers=("",),
+        markers=messages.markers,
+        frames=messages,
+        in_thought=unframed,
+    )
+
+
+INKLING = _framed(
+    ToolFormat(
+        _read_inkling,
+        Layout(
+            '$name<|content_invoke_tool_json|>{"name":"$name","args":',
+            "}<|end_message|>",
+            between=frames.INKLING.start,
+        ),
+        openers=(frames.INKLING.call_sign,),
+        bare_openers=("$name" + frames.INKLING.call_sign,),
     ),
-    bare_openers=("",),
-    markers=frames.INKLING.markers,
-    frames=frames.INKLING,
+    frames.INKLING,
 )
-GPT_OSS = ToolFormat(
-    _read_harmony,
-    # The token that follows a call ends the turn.
-    Layout(
-        "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>", "", between=None
+GPT_OSS = _framed(
+    ToolFormat(
+        _read_harmony,
+        # The token that follows a call ends the turn.
+        Layout(
+            "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",
+            "",
+            between=None,
+        ),
+        openers=("<|channel|>", " to=functions."),
     ),
-    bare_openers=("",),
-    markers=frames.HARMONY.markers,
-    frames=frames.HARMONY,
+    frames.HARMONY,
 )

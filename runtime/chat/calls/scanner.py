@@ -36,7 +36,7 @@ class CallScanner(Scanner[Piece]):
         self._format = tool_format
         self._schemas = schemas
         self._forced = forced
-        self._line_openers = tuple("\n" + text for text in tool_format.bare_openers if on_any_line)
+        self._on_any_line = on_any_line
 
     def _scan(self) -> Read[None]:
         reader = self._reader
@@ -44,8 +44,14 @@ class CallScanner(Scanner[Piece]):
         if self._forced and (yield from reader.sees("[{")):
             self._format = LISTED
         form = self._format
-        opens = yield from reader.sees(*form.bare_openers)
-        while opens or (yield from reader.until(form.openers + self._line_openers, self._text)):
+        bare_openers = [
+            text.replace("$name", name)
+            for text in form.bare_openers
+            for name in (self._schemas if "$name" in text else [""])
+        ]
+        openers = (*form.openers, *("\n" + text for text in bare_openers if self._on_any_line))
+        opens = yield from reader.sees(*bare_openers)
+        while opens or (yield from reader.until(openers, self._text)):
             if (yield from reader.skip("\n")):
                 self._text("\n")
             reader.start_record()
@@ -62,7 +68,7 @@ class CallScanner(Scanner[Piece]):
                 yield from reader.skip_spaced(trailer)
             yield from reader.span(SPACES)
             self._found.append(Piece(reader.end_record(), is_markup=True))
-            opens = yield from reader.sees(*form.bare_openers, *form.followers)
+            opens = yield from reader.sees(*bare_openers, *form.followers)
 
     def _text(self, text: str) -> None:
         if text:

@@ -177,6 +177,22 @@ def test_calls_count_if_they_end_the_thinking_and_the_turn(name):
     assert len(read) == 1 and "get_more" in content and text.endswith(content)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "inkling"])
+def test_a_framed_call_counts_if_it_ends_the_thinking_and_the_turn(name):
+    frames, call = FORMATS[name].frames, ("get", '{"text":"hi"}')
+    text = WRITERS[name]([("get", {"text": "hi"})]).removesuffix(frames.end).replace(": ", ":")
+    thought = f"I need it.\n{text}"
+    for earlier in ("", thinking(name, "")):
+        for ending in ("", frames.end):
+            reply = earlier + frames.thought + thought + ending
+            assert parse(name, [reply]) == parse(name, reply) == ("I need it.", "", [call])
+            assert parse(name, reply, cut_short=True) == (thought, "", [])
+    assert parse(name, thinking(name, thought) + frames.answer + "No.") == (thought, "No.", [])
+    assert parse(name, f"{frames.thought}{thought}\nOr not.") == (f"{thought}\nOr not.", "", [])
+    prose = "Send it to=functions.get or to get."
+    assert parse(name, frames.thought + prose) == (prose, "", [])
+
+
 def work_of(parse_it, monkeypatch):
     """The calls that parsing makes, and the characters that its readers are given, take or join."""
     work = 0
