@@ -39,6 +39,7 @@ REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
     "deepseek-r1": _THINK,
     "deepseek-v3": _THINK,
     "deepseek-v4": _THINK,
+    "deepseek-v41": _THINK,
     "gemma4": _GEMMA4,
     "glm45": _THINK,
     "gpt-oss": _GPT_OSS,

@@ -107,6 +107,7 @@ WRITERS = {
     ),
     "deepseekv32": invoke(DSML + "function_calls", DSML),
     "deepseekv4": invoke(DSML + "tool_calls", DSML),
+    "deepseekv41": invoke(f"{DSML} calls", f"{DSML} "),
     "gemma4": each(lambda n, a: f"<|tool_call>call:{n}{gemma(a)}<tool_call|>"),
     "glm45": glm("\n"),
     "glm47": glm(""),

@@ -87,7 +87,9 @@ class _Tags:
             # The model sometimes starts a line with the next tag, without closing this value.
             may_end = is_closed or starts_line
             if (yield from reader.skip(self.call_end)):
-                ends = may_end and not (yield from self._find_stray_end(reader))
+                is_plain = is_closed and not quotes_tags
+                is_plain = is_plain and (yield from self._skip_block_end(reader))
+                ends = may_end and not (yield from self._find_stray_end(reader, is_plain))
             elif (yield from reader.sees(self.key)):
                 key = yield from self._read_key(reader)
                 # A parameter that the schema lacks must follow a value that was closed as usual.
@@ -106,21 +108,43 @@ class _Tags:
             quotes_tags = True
         return None
 
-    def _find_stray_end(self, reader: Reader) -> Read[bool]:
+    def _find_stray_end(self, reader: Reader, is_plain: bool) -> Read[bool]:
         """Read up to the end of a value that no later call has opened, if there is one.
 
         It shows that the tags which seemed to end the call were text within that value.
+        `is_plain` says that nothing casts doubt on those tags. Prose after them may then quote
+        closing tags, so only an end that is just like a real one counts.
         """
         while (yield from reader.until((self.value_end, self.call))):
-            place = reader.mark()
+            place, is_padded = reader.mark(), reader.previous.endswith(self.padding)
             if (yield from reader.skip(self.value_end)):
                 yield from reader.span(SPACES)
-                if (yield from reader.sees(self.key, self.call_end)):
+                if (yield from reader.sees(self.key, self.call_end)) and (
+                    not is_plain or (is_padded and (yield from self._reads_as_rest(reader)))
+                ):
                     reader.rewind(place)
                     return True
             elif (yield from self._read_name(reader)) and (yield from reader.skip_spaced(self.key)):
                 return False
         return False
+
+    def _reads_as_rest(self, reader: Reader) -> Read[bool]:
+        """Whether a parameter follows, or the call's end and then another call or nothing."""
+        if not (yield from reader.skip(self.call_end)):
+            return (yield from self._read_key(reader)) is not None
+        if not (yield from self._skip_block_end(reader)):
+            return False
+        yield from reader.span(SPACES)
+        openers = filter(None, (self.block, self.call))
+        return not (yield from reader.peek()) or (yield from reader.sees(*openers))
+
+    def _skip_block_end(self, reader: Reader) -> Read[bool]:
+        """After a call, consume its block's end. A format or a next call may leave that out."""
+        return (
+            not self.block
+            or (yield from reader.skip_spaced("</" + self.block[1:]))
+            or (yield from reader.sees(self.call))
+        )
 
 
 def _unquoted(text: str) -> str:
@@ -153,7 +177,7 @@ def _invoke_format(block: str, prefix: str, text: str = "", other: str = "") -> 
         ),
         openers=(tags.block, tags.call),
         trailers=(f"</{block}>",),
-        markers=(tags.block, f"</{block}>", *tags.reserved, *filter(None, [prefix])),
+        markers=(tags.block, f"</{block}>", *tags.reserved, *filter(None, [prefix.strip()])),
     )
 
 
@@ -203,3 +227,4 @@ DEEPSEEK_V32, DEEPSEEK_V4 = (
     _invoke_format(DSML + block, DSML, ' string="true"', ' string="false"')
     for block in ("function_calls", "tool_calls")
 )
+DEEPSEEK_V41 = _invoke_format(f"{DSML} calls", f"{DSML} ", ' string="true"', ' string="false"')

@@ -40,6 +40,7 @@ def test_a_value_may_quote_its_formats_tags_and_even_a_whole_call(name):
         f"close each value with {closing} and go on",
         f"end with\n{call_end}\nand stop",
         f"{key}{key}{closing}{closing}",
+        "A call ends so:" + WRITERS[name]([("f", {"a": "@"})]).partition("@")[2] + "\nSee?",
         f"Write this:\n{example}\nThat is all.",
     ):
         for arguments in ({"a": value}, {"a": value, "days": 2}):
@@ -49,8 +50,16 @@ def test_a_value_may_quote_its_formats_tags_and_even_a_whole_call(name):
 @pytest.mark.parametrize("name", TAGGED)
 def test_text_and_other_calls_after_a_call_are_not_taken_for_its_value(name):
     call, unknown = (WRITERS[name]([(tool, {"a": "x", "extra": 1})]) for tool in "fg")
-    closing = FORMATS[name].layout.members.reserved[0]
-    for after in (f"I closed it with {closing}.", unknown, f"And {unknown}"):
+    closing, key, call_end = FORMATS[name].layout.members.reserved
+    ending = WRITERS[name]([("f", {"a": "@"})]).partition("@")[2].strip()
+    for after in (
+        f"I closed it with {closing}.",
+        f"I closed it with {closing}{call_end}, as told.",
+        f"After {closing} {key} may follow.\nThat is all.",
+        f"A call ends so:\n```\n{ending}\n```",
+        unknown,
+        f"And {unknown}",
+    ):
         assert parse(name, f"{call}\n{after}") == ("", after, [{"a": "x", "extra": 1}])
 
 
@@ -226,6 +235,7 @@ def test_a_framed_prefill_continues_its_message():
         (deepseek("call begin") + "{% if thinking %}<think>", "deepseekv31", "deepseek-v3"),
         (f"'{DSML}' + 'function_calls>'<think>", "deepseekv32", "deepseek-v3"),
         (f"'{DSML}' + 'tool_calls>'<think>", "deepseekv4", "deepseek-v4"),
+        (f"'{DSML}' + ' calls>'<think>", "deepseekv41", "deepseek-v41"),
         ("<|start_of_role|>respond with <|tool_call|> followed by", "granite", None),
         ("[TOOL_CALLS][", "mistral", None),
         ("[THINK][TOOL_CALLS]N[ARGS]", "mistral-3.2", "mistral"),
