@@ -4,6 +4,7 @@ The Responses and Messages APIs both answer in this form. An unstreamed answer i
 steps as a stream, so the two cannot differ.
 """
 
+import asyncio
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from itertools import groupby
@@ -17,6 +18,8 @@ from runtime.frontend.generation import Finish, Generation, Job
 
 Event = dict[str, Any]
 TextKind = type[Reasoning | Content]
+# Agents and proxies give up on a silent stream, and a long call is held until it is whole.
+KEEP_ALIVE_SECONDS = 10.0
 
 
 class BlockCall:
@@ -29,6 +32,7 @@ class BlockCall:
         self.blocks: list[dict[str, Any]] = []  # The blocks that have ended, in the API's form.
         self.parser = chat.new_parser() if chat.new_parser else ReplyParser(None, None)
         self._pieces_read = 0
+        self._is_event_due = False
         self._kind: TextKind | None = None  # The kind of the open block.
         self._texts: list[str] = []
 
@@ -40,15 +44,22 @@ class BlockCall:
         return self.answer(job, generation.finish)
 
     async def chunks(self, job: Job) -> AsyncIterator[Event]:
+        ticking = asyncio.ensure_future(self._tick(job))
         try:
             async for event in self.opening(job):
                 yield event
             async for generation in job.changes():
                 # The events are listed first, because the generation grows during each write.
-                for event in [*self._advance(generation)]:
+                events = [*self._advance(generation)]
+                if not events and self._is_event_due:
+                    events = [self.keep_alive()]
+                self._is_event_due = False
+                for event in events:
                     yield event
         except RequestError as error:
             yield self.failure(job, error)
+        finally:
+            ticking.cancel()
 
     def answer(self, job: Job, finish: Finish) -> dict[str, Any]:
         raise NotImplementedError
@@ -75,6 +86,20 @@ class BlockCall:
 
     def failure(self, job: Job, error: RequestError) -> Event:
         raise NotImplementedError
+
+    def keep_alive(self) -> Event:
+        """An event that says nothing new. A comment would not do, as Codex times only events."""
+        raise NotImplementedError
+
+    async def _tick(self, job: Job) -> None:
+        """Wake the stream at intervals, even while its request waits in the queue."""
+        [generation] = job.generations
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if generation.finish:
+                return
+            self._is_event_due = True
+            job.mark_changed(generation)
 
     def _advance(self, generation: Generation) -> Iterator[Event]:
         """The events for the output that has not been read yet."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from runtime.api.body import MAX_BODY_BYTES, read_body, read_json
@@ -15,11 +15,12 @@ from runtime.api.chat import prepare_chat
 from runtime.api.completions import prepare_completion
 from runtime.api.fields import require_tokenizer
 from runtime.api.generate import answer_generate, prepare_generate
-from runtime.api.json_errors import error_body, errors_as_json, json_response
+from runtime.api.json_errors import PromptTooLong, error_body, errors_as_json, json_response
 from runtime.api.keys import require_keys
 from runtime.api.messages import answer_count_tokens, prepare_message
 from runtime.api.operations import Operations
 from runtime.api.responses import prepare_response
+from runtime.api.responses_output import overflow_events
 from runtime.api.sse import DATA_EVENTS, NAMED_EVENTS, Framing
 from runtime.api.tokens import answer_detokenize, answer_tokenize
 from runtime.errors import RequestError
@@ -67,7 +68,7 @@ def build_app(front_end: FrontEnd) -> web.Application:
         [
             web.post("/v1/chat/completions", generate(prepare_chat)),
             web.post("/v1/completions", generate(prepare_completion)),
-            web.post("/v1/responses", generate(prepare_response, NAMED_EVENTS)),
+            web.post("/v1/responses", partial(_respond, front_end)),
             web.post("/v1/messages", generate(prepare_message, NAMED_EVENTS)),
             web.post("/v1/messages/count_tokens", answer(answer_count_tokens)),
             web.post("/generate", generate(prepare_generate)),
@@ -107,6 +108,18 @@ async def _generate(
             ):
                 return json_response(await asyncio.to_thread(call.response, job))
             return json_response(call.response(job))
+
+
+async def _respond(front_end: FrontEnd, request: web.Request) -> web.StreamResponse:
+    try:
+        return await _generate(front_end, prepare_response, NAMED_EVENTS, request)
+    except PromptTooLong as error:
+        # Codex compacts its history only if this error ends a stream. A 400 just ends its turn.
+        client = request.headers.get("originator") or request.headers.get(hdrs.USER_AGENT, "")
+        if not (client.lower().startswith("codex") and (await read_json(request)).get("stream")):
+            raise
+        events = map(NAMED_EVENTS.encode, overflow_events(error, front_end.model_name))
+        return web.Response(body=b"".join(events), content_type="text/event-stream")
 
 
 async def _answer(front_end: FrontEnd, answer: Answer, request: web.Request) -> web.Response:

@@ -19,7 +19,9 @@ class MessageCall(BlockCall):
         return self._message(job) | {"content": self.blocks} | self._stop(finish)
 
     async def opening(self, job: Job) -> AsyncIterator[Event]:
-        await job.begin()  # The first token brings the count of cached tokens, which usage needs.
+        # The first token brings the count of cached tokens. If the keep-alive comes sooner, only
+        # the last event's usage has that count.
+        await job.begin()
         yield {"type": "message_start", "message": self._message(job)}
 
     def start_text(self, kind: TextKind) -> Iterator[Event]:
@@ -51,6 +53,9 @@ class MessageCall(BlockCall):
 
     def failure(self, job: Job, error: RequestError) -> Event:
         return anthropic_error_body(error)
+
+    def keep_alive(self) -> Event:
+        return {"type": "ping"}
 
     def _event(self, step: str, **fields: Any) -> Event:
         return {"type": f"content_block_{step}", "index": len(self.blocks), **fields}

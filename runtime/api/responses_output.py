@@ -2,11 +2,13 @@
 
 import itertools
 import time
+import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
 from runtime.api.block_call import BlockCall, Event, TextKind
 from runtime.api.chat import ChatCall
+from runtime.api.json_errors import PromptTooLong
 from runtime.api.responses_tools import ClientTool, custom_input
 from runtime.chat.deltas import Call, Content, Reasoning
 from runtime.errors import RequestError
@@ -25,18 +27,7 @@ class ResponseCall(BlockCall):
         super().__init__(chat, model_name)
         self._tools = tools
         self._numbers = itertools.count()
-        self._begun = {
-            **self.header,
-            "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-            "store": False,
-            **settings,
-        }
+        self._begun = _begun_response({**self.header, **settings})
 
     def answer(self, job: Job, finish: Finish) -> dict[str, Any]:
         if finish.kind == "length":
@@ -107,6 +98,9 @@ class ResponseCall(BlockCall):
         answer = self._ended(job, "failed", error={"code": code, "message": str(error)})
         return self._event("failed", response=answer)
 
+    def keep_alive(self) -> Event:
+        return self._event("in_progress", response=self._begun)
+
     def _ended(self, job: Job, status: str, **fields: Any) -> dict[str, Any]:
         usage = {
             "input_tokens": job.prompt_tokens,
@@ -143,6 +137,31 @@ class ResponseCall(BlockCall):
 
     def _item_id(self, prefix: str) -> str:
         return f"{prefix}_{self.id_stem}_{len(self.blocks)}"
+
+
+def overflow_events(error: PromptTooLong, model_name: str) -> list[Event]:
+    """A whole stream that refuses an overlong prompt."""
+    fields: Event = {"id": f"resp_{uuid.uuid4().hex}", "model": model_name, "tools": []}
+    begun = _begun_response(fields | {"tool_choice": "auto", "parallel_tool_calls": True})
+    failed = begun | {"status": "failed", "error": {"code": error.code, "message": str(error)}}
+    return [
+        {"type": "response.created", "sequence_number": 0, "response": begun},
+        {"type": "response.failed", "sequence_number": 1, "response": failed},
+    ]
+
+
+def _begun_response(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+        "store": False,
+        **fields,
+    }
 
 
 def _part(kind: TextKind, text: str) -> dict[str, Any]:

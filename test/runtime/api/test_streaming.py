@@ -6,11 +6,14 @@ from itertools import groupby
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
+import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from runtime.api import http
+from runtime.api import block_call, http
 from runtime.api.completions import prepare_completion
 from runtime.api.generate import PROMPTS_PER_TURN, prepare_generate
+from runtime.api.messages_output import MessageCall
+from runtime.api.responses_output import ResponseCall
 from runtime.frontend.generation import Generation, Job
 from scheduler.requests import Progress
 
@@ -88,3 +91,25 @@ def test_parsing_a_batch_lets_other_clients_run():
     turns = []
     assert [one.prompt_ids for one in asyncio.run(run()).requests] == [[i] for i in range(4096)]
     assert len(turns) >= 4096 // PROMPTS_PER_TURN
+
+
+@pytest.mark.parametrize(
+    ("api", "extras", "types"),
+    [
+        (MessageCall, (), ["message_start", "ping", "ping"]),
+        (ResponseCall, ({}, {}), ["response.created", *["response.in_progress"] * 3]),
+    ],
+)
+def test_a_stream_with_nothing_to_say_is_kept_alive(monkeypatch, api, extras, types):
+    monkeypatch.setattr(block_call, "KEEP_ALIVE_SECONDS", 0.001)
+
+    async def run():
+        call, job = await prepare_completion(FRONT_END, {"prompt": [1], "stream": True}), Job()
+        call.new_parser = None
+        generation = Generation(job, 0, None, call.requests[0], None)
+        chunks = api(call, "any", *extras).chunks(job)
+        assert [(await anext(chunks))["type"] for _ in types] == types
+        generation.end(generation.add(Progress(0, 7, None, "length", 0, 0, None)))
+        assert [event["type"] async for event in chunks][-1].endswith(("_stop", ".incomplete"))
+
+    asyncio.run(run())
