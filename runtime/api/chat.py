@@ -2,13 +2,11 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from runtime.api.fields import TopLogprobs, parse_fields, require_tokenizer
-from runtime.api.history import plainer_histories
+from runtime.api.fields import BUDGET_FIELDS, TopLogprobs, parse_fields, require_tokenizer
 from runtime.api.openai_base import Cursor, OpenAIBody, OpenAICall, ScoredToken
 from runtime.api.reads import refuse_misplaced_read
 from runtime.api.reply_plan import ReplyPlan, plan_reply
@@ -29,6 +27,8 @@ from runtime.frontend.generation import Generation, Job
 from runtime.text.template import ChatTemplate
 from runtime.text.tokenizer import Tokenizer
 
+NO_BUDGET = "a budget for thinking is not supported"
+
 
 class _Thinking(msgspec.Struct):
     """`reasoning` as OpenRouter spells it, or `thinking` as Anthropic and GLM do."""
@@ -46,7 +46,7 @@ class _Thinking(msgspec.Struct):
         enabled = given.enabled if given.type is None else given.type != "disabled"
         for name in ("max_tokens", "budget_tokens"):
             if getattr(given, name) and enabled is not False:
-                raise RequestError("a budget for thinking is not supported", f"{field}.{name}")
+                raise RequestError(NO_BUDGET, f"{field}.{name}")
         return cls(given.effort, enabled)
 
 
@@ -62,6 +62,10 @@ class ChatBody(OpenAIBody, kw_only=True):
     reasoning: _Thinking | bool | None = None
     thinking: _Thinking | bool | None = None
     enable_thinking: bool | None = None
+    # The names that Qwen's API, SGLang and vLLM give to a limit on thinking.
+    thinking_budget: int | None = None
+    max_thinking_tokens: int | None = None
+    thinking_token_budget: int | None = None
     documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -75,38 +79,29 @@ class ChatBody(OpenAIBody, kw_only=True):
     def render(self, template: ChatTemplate, tools: Sequence[Tool]) -> str:
         shown = template_tools(tools)
         source = template.source(shown, "messages")
-        turns = template_messages(self.messages, source)
-        try:
-            return self._render(template, turns, shown)
-        except RequestError:
-            for messages in plainer_histories(self.messages):
-                with suppress(RequestError):
-                    return self._render(template, template_messages(messages, source), shown)
-            raise
-
-    def _render(
-        self,
-        template: ChatTemplate,
-        turns: list[dict[str, Any]],
-        shown: list[dict[str, Any]] | None,
-    ) -> str:
         return template.render(
-            turns,
+            template_messages(self.messages, source),
             "messages",
-            self._variables() | (self.chat_template_kwargs or {}),
+            self._variables(source) | (self.chat_template_kwargs or {}),
             tools=shown,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continues,
             continue_final_message=self.continues,
         )
 
-    def _variables(self) -> dict[str, Any]:
+    def _variables(self, source: str) -> dict[str, Any]:
         reasoning = _Thinking.of(self.reasoning, "reasoning")
         thinking = _Thinking.of(self.thinking, "thinking")
         effort = self.reasoning_effort or reasoning.effort or None
-        by_effort = False if effort == "none" else None
+        budgets = {name: getattr(self, name) for name in BUDGET_FIELDS}
+        by_effort = False if effort == "none" or 0 in budgets.values() else None
         switches = self.enable_thinking, reasoning.enabled, thinking.enabled, by_effort
         thinks = next((switch for switch in switches if switch is not None), None)
+        for name, budget in budgets.items():
+            # A negative budget is no limit. Some templates tell the model its budget themselves.
+            if (budget or 0) > 0 and thinks is not False and name not in source:
+                raise RequestError(NO_BUDGET, name)
         variables = {
+            **budgets,
             "reasoning_effort": effort,
             "enable_thinking": thinks,
             "thinking": thinks,  # DeepSeek's and Kimi's templates read this name.

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from runtime.api.history import join_user_turns
 from runtime.chat.messages import (
     MAX_NAME_CHARACTERS,
     MAX_TOOLS,
@@ -94,7 +94,7 @@ class Conversation:
         if later and not _shows(template, ["user", "assistant", "user", "system"]):
             for message in later:
                 message.role = "user"
-        joined = join_user_turns(messages)
+        joined = _join_user_turns(messages)
         if len(joined) < len(messages) and not _shows(template, ["user", "user"]):
             return joined
         return messages
@@ -103,6 +103,17 @@ class Conversation:
         if not self._turns or self._turns[-1].role != "assistant":
             self._turns.append(_Turn("assistant"))
         return self._turns[-1]
+
+
+def _join_user_turns(messages: Sequence[Message]) -> list[Message]:
+    """Join adjacent user messages, for a template in which the roles must alternate."""
+    joined: list[Message] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        if role == "user":
+            joined.append(Message("user", "\n".join(str(one.content) for one in run)))
+        else:
+            joined += run
+    return joined
 
 
 def _shows(template: ChatTemplate, roles: Sequence[str]) -> bool:

@@ -50,9 +50,11 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
     "stream_interval": (1,),
     "stream_reasoning": (True,),
 }
+BUDGET_FIELDS = ("thinking_budget", "max_thinking_tokens", "thinking_token_budget")
 # Fields that only some routes support. The other routes accept only null and the no-op values.
 ELSEWHERE: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(("chat_template_kwargs", "continue_final_message", "echo", "tools"), EMPTY),
+    **dict.fromkeys(BUDGET_FIELDS, (-1,)),
     "input_ids": (),
     "response_format": ({"type": "text"}, {}),
     "tool_choice": ("none", "auto"),

@@ -36,6 +36,7 @@ _GEMMA4 = ReasoningFormat("<|channel>thought", "<channel|>", ("<|channel>", "<ch
 _GPT_OSS, _INKLING = ReasoningFormat.of(HARMONY), ReasoningFormat.of(INKLING)
 _MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
 REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
+    "qwen3": _THINK,  # A format's first name is the one that is reported.
     "deepseek-r1": _THINK,
     "deepseek-v3": _THINK,
     "deepseek-v4": _THINK,
@@ -48,7 +49,6 @@ REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
     "minimax": _THINK,
     "minimax-append-think": _THINK,
     "mistral": _MISTRAL,
-    "qwen3": _THINK,
     "qwen3-thinking": _THINK,
 }
 # A template has the first format of which it holds any text.
@@ -75,3 +75,9 @@ def choose_reasoning_format(name: str | None, template: str) -> ReasoningFormat 
     if name is None:
         return shown if shown in (_GEMMA4, _GPT_OSS, _INKLING) else None
     return REASONING_FORMATS.get(name, shown)
+
+
+def reasoning_format_name(found: ReasoningFormat | None, asked: str | None) -> str | None:
+    """A value of `--reasoning-parser` that gives `found`, which is `asked` if that does."""
+    names = [name for name, one in REASONING_FORMATS.items() if one == found]
+    return asked if asked in names else next(iter(names), None)

@@ -61,3 +61,11 @@ def choose_tool_format(name: str, template: str) -> ToolFormat | None:
     """The format that `--tool-call-parser` names. The template picks among its layouts."""
     named, shown = TOOL_FORMATS.get(name), detect_tool_format(template)
     return shown if named is None or (shown and shown.read == named.read) else named
+
+
+def tool_format_name(found: ToolFormat | None, asked: str) -> str | None:
+    """A value of `--tool-call-parser` that gives `found`: `asked`, unless that is `auto`."""
+    if found is None or asked != "auto":
+        return asked if found else None
+    alike = [name for name, one in TOOL_FORMATS.items() if one.read == found.read]
+    return next((name for name in alike if TOOL_FORMATS[name] is found), alike[0])

@@ -114,7 +114,10 @@ class FrontEnd:
 
     async def server_info(self) -> dict[str, Any]:
         link = self.require_ready().link
-        return describe_server(self.flags, self.config, link, self.ready, await link.get_status())
+        info = describe_server(self.flags, self.config, link, self.ready, await link.get_status())
+        if self.tokenizer is None:
+            return info | {"tool_call_parser": None, "reasoning_parser": None}
+        return info | self.tokenizer.template.resolved_flags
 
     async def _start(self) -> None:
         started, flags = time.monotonic(), self.flags

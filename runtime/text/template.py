@@ -4,6 +4,7 @@ import inspect
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +12,15 @@ import jinja2
 
 from distributed.errors import StartupError
 from runtime.chat.messages import Message, template_messages
-from runtime.chat.reasoning import ReasoningFormat, choose_reasoning_format
-from runtime.chat.tool_formats import TOOL_FORMATS, choose_tool_format
+from runtime.chat.reasoning import ReasoningFormat, choose_reasoning_format, reasoning_format_name
+from runtime.chat.tool_formats import (
+    FORCED_CALLS,
+    TOOL_FORMATS,
+    choose_tool_format,
+    tool_format_name,
+)
 from runtime.errors import RequestError
-from runtime.text.tool_prompts import fill_gaps, probe_coverage, with_call_ids
+from runtime.text.tool_prompts import Coverage, fill_gaps, probe_coverage, with_call_ids
 
 logger = logging.getLogger(__name__)
 _PLACEHOLDER = "LOCKSTEP_MESSAGE"
@@ -39,6 +45,7 @@ class ChatTemplate:
         sources = "".join(own.values()) if isinstance(own, dict) else own
         self._coverage = probe_coverage(self._try_render)
         self.tool_format = choose_tool_format(options.tool_call_parser, sources)
+        found = self.tool_format
         self._tools_warning = None  # Logged when tools are first offered.
         if self.tool_format is None:
             outcome = "calls will be returned as content"
@@ -51,6 +58,12 @@ class ChatTemplate:
         self.reasoning_format = choose_reasoning_format(options.reasoning_parser, sources)
         if self.tool_format and self.tool_format.frames:
             self.reasoning_format = ReasoningFormat.of(self.tool_format.frames)
+        self.resolved_flags = {
+            "tool_call_parser": tool_format_name(found, options.tool_call_parser),
+            "reasoning_parser": reasoning_format_name(
+                self.reasoning_format, options.reasoning_parser
+            ),
+        }
         if options.path is not None:
             self._check_syntax(options.path)
 
@@ -77,11 +90,21 @@ class ChatTemplate:
         if tools and self._tools_warning:
             logger.warning(self._tools_warning)
             self._tools_warning = None
-        if tool_format := self.tool_format:
-            if tool_format.call_id:
-                messages = with_call_ids(messages, tool_format.call_id)
-            messages = fill_gaps(messages, tools, self._coverage, tool_format.layout)
-        return self._apply(messages, field, **options, **variables)
+        if self.tool_format and self.tool_format.call_id:
+            messages = with_call_ids(messages, self.tool_format.call_id)
+
+        def apply(coverage: Coverage) -> str:
+            turns = fill_gaps(messages, tools, coverage, (self.tool_format or FORCED_CALLS).layout)
+            return self._apply(turns, field, **options, **variables)
+
+        try:
+            return apply(self._coverage)
+        except RequestError:
+            # Clients resend their history, so one refused call would block a conversation for ever.
+            if any("tool_calls" in message for message in messages):
+                with suppress(RequestError):
+                    return apply(self._coverage._replace(calls=False, results=False))
+            raise
 
     def _apply(self, messages: list[dict[str, Any]], field: str, /, **arguments: Any) -> str:
         try:

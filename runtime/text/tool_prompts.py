@@ -16,6 +16,7 @@ Render = Callable[[list[Message], list[dict[str, Any]]], str | None]
 
 _INSTRUCTIONS = "You can call these tools:\n{tools}\n\nTo call one, write:\n{example}"
 _SAYS_NOTHING = ("", {"type": "object", "properties": {}})  # What a bare tool is filled up with.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Coverage(NamedTuple):
@@ -25,6 +26,9 @@ class Coverage(NamedTuple):
     calls: bool = True
     results: bool = True
     system: bool = True
+    parallel_calls: bool = True  # Llama 3.1's refuses a turn's second call, and gpt-oss's drops it.
+    reasoning_key: str = _REASONING_KEYS[0]  # Where it looks for a turn's reasoning.
+    text_with_reasoning: bool = True  # Whether a turn that calls may have both.
 
 
 def probe_coverage(render: Render) -> Coverage:
@@ -33,7 +37,8 @@ def probe_coverage(render: Render) -> Coverage:
     invocation = {"name": "probed_tool", "arguments": {"a": "probed_call"}}
     system = {"role": "system", "content": "probed_system"}
     user = {"role": "user", "content": "Hello."}
-    call = {"role": "assistant", "tool_calls": [{"id": "123456789", "function": invocation}]}
+    first = {"id": "123456789", "function": invocation}
+    call: Turn = {"role": "assistant", "tool_calls": [first]}
     result = {"role": "tool", "tool_call_id": "123456789", "content": "probed_result"}
 
     def shows(text: str, messages: list[Any], if_refused: bool) -> bool:
@@ -41,12 +46,23 @@ def probe_coverage(render: Render) -> Coverage:
         prompt = render(msgspec.convert(messages, list[Message]), tools)
         return if_refused if prompt is None else text in prompt
 
+    def thinking(key: str, **others: str) -> list[Any]:
+        return [user, call | {"other_keys": {key: "probed_thought"}} | others, result]
+
     calls = shows("probed_call", [user, call], if_refused=True)
+    second = {"id": "987654321", "function": invocation | {"arguments": {"a": "probed_second"}}}
+    two_calls = call | {"tool_calls": [first, second]}
+    read_keys = (key for key in _REASONING_KEYS if shows("probed_thought", thinking(key), False))
+    key = next(read_keys, None)
     return Coverage(
         tools=shows("probed_tool", [user], if_refused=True),
         calls=calls,
         results=shows("probed_result", [user, call, result], if_refused=calls),
         system=shows("probed_system", [system, user], if_refused=False),
+        parallel_calls=shows("probed_second", [user, two_calls], if_refused=False)
+        or not shows("probed_call", [user, call], if_refused=False),
+        reasoning_key=key or _REASONING_KEYS[0],
+        text_with_reasoning=not key or shows("probed_thought", thinking(key, content="So."), False),
     )
 
 
@@ -54,8 +70,11 @@ def fill_gaps(
     turns: list[Turn], tools: list[dict[str, Any]] | None, coverage: Coverage, layout: Layout
 ) -> list[Turn]:
     """`turns`, with what the template lacks written into their content, and calls in `layout`."""
+    turns = [_with_reasoning_shown(turn, coverage) for turn in turns]
     if not coverage.calls:
         turns = [_with_calls_as_text(turn, layout) for turn in turns]
+    elif not coverage.parallel_calls:
+        turns = _one_call_a_turn(turns)
     if not coverage.results:
         turns = _with_results_as_text(turns)
     if tools and not coverage.tools:
@@ -82,6 +101,32 @@ def with_call_ids(turns: list[Turn], call_id: Callable[[str, int], str]) -> list
 
 def _describe(function: Mapping[str, Any]) -> str:
     return quote({key: value for key, value in function.items() if value not in _SAYS_NOTHING})
+
+
+def _with_reasoning_shown(turn: Turn, coverage: Coverage) -> Turn:
+    if not (thought := turn.get("reasoning_content")):
+        return turn
+    if "tool_calls" in turn and not coverage.text_with_reasoning:
+        return turn | {coverage.reasoning_key: _paragraphs(thought, turn["content"]), "content": ""}
+    return turn | {coverage.reasoning_key: thought}
+
+
+def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
+    """Give each call a turn of its own, followed by its result."""
+    groups: list[list[Turn]] = []
+    group_of: dict[str | None, list[Turn]] = {}  # The latest calls' groups, by call id.
+    for turn in turns:
+        if turn["role"] == "tool" and turn.get("tool_call_id") in group_of:
+            group_of[turn["tool_call_id"]].append(turn)
+        elif calls := turn.get("tool_calls"):
+            own = [[turn | {"tool_calls": calls[:1]}]]
+            own += ([{"role": "assistant", "content": "", "tool_calls": [c]}] for c in calls[1:])
+            group_of = {call["id"]: group for call, group in zip(calls, own, strict=True)}
+            groups += own
+        else:
+            groups.append([turn])
+            group_of = {}
+    return [turn for group in groups for turn in group]
 
 
 def _with_calls_as_text(turn: Turn, layout: Layout) -> Turn:

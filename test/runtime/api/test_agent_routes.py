@@ -375,6 +375,25 @@ def test_an_overlong_prompt_is_worded_as_each_client_expects(gpt, claude, length
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
 
 
+def test_codex_gets_an_overflow_as_the_event_that_makes_it_compact(gpt):
+    options = {
+        "model": "any",
+        "input": "x" * CONTEXT,
+        "extra_headers": {"originator": "codex_exec"},
+    }
+    with gpt.responses.with_streaming_response.create(stream=True, **options) as stream:
+        last = json.loads([*filter(None, stream.iter_lines())][-1].removeprefix("data: "))
+    assert last["type"] == "response.failed"
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError):
+        gpt.responses.create(**options)
+
+
+def test_server_info_names_the_formats_that_were_found(server):
+    info = server.call("/server_info")
+    assert (info["tool_call_parser"], info["reasoning_parser"]) == ("hermes", "qwen3")
+
+
 def test_max_tokens_shrinks_to_the_room_left(claude):
     empty = claude.messages.count_tokens(model="any", messages=[{"role": "user", "content": ""}])
     history = [{"role": "user", "content": "x" * (CONTEXT - 1 - empty.input_tokens)}]

@@ -5,6 +5,7 @@ import re
 
 import msgspec
 import pytest
+from call_writers import WRITERS
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
@@ -23,6 +24,11 @@ result {{ m.tool_call_id }};{{ m.content }}{% endif %}{% endfor %}"""
 SINGLE_CALLS = """{% for m in messages %}
 {% if (m.tool_calls or [])|length > 1 %}{{ raise_exception('one call at once') }}{% endif %}
 {{ m.role }}:{{ m.content }}{% for call in m.tool_calls or [] %}
+{{ call.function.name }}{{ call.function.arguments }}{% endfor %}|{% endfor %}"""
+# As gpt-oss's does, this reads `thinking`, and takes either that or text beside one call.
+FIRST_CALL_ONLY = """{% for m in messages %}
+{% if m.tool_calls and m.thinking and m.content %}{{ raise_exception('not both') }}{% endif %}
+{{ m.role }}:{{ m.thinking }}{{ m.content }}{% for call in (m.tool_calls or [])[:1] %}
 {{ call.function.name }}{{ call.function.arguments }}{% endfor %}|{% endfor %}"""
 # Calls and results do not count as turns, so a user may not speak straight after a result.
 ALTERNATING = """{% for m in messages if m.role != 'tool' and not m.tool_calls %}
@@ -67,9 +73,16 @@ def test_parallel_calls_are_paired_with_their_results_if_the_template_takes_one(
 
 
 def test_calls_become_text_if_the_template_still_refuses_them():
-    calls = '[{"name": "look", "arguments": {"at": 1}}, {"name": "wait", "arguments": {}}]'
+    calls = WRITERS["hermes"]([("look", {"at": 1}), ("wait", {})])
+    results = "".join(f"<tool_response>\n{text}\n</tool_response>\n\n" for text in ("Sun", "Done"))
     assert render(ALTERNATING, [USER, REPLY, *RESULTS, USER]) == (
-        f"user:Go|assistant:So.\n{calls}|user:Sun\nDone\nGo|"
+        f"user:Go|assistant:So.\n\n{calls}|user:{results}Go|"
+    )
+
+
+def test_a_template_that_shows_only_a_turns_first_call_still_gets_all_and_the_reasoning():
+    assert render(FIRST_CALL_ONLY, [USER, REPLY | {"reasoning_content": "Hm."}, *RESULTS]) == (
+        "user:Go|assistant:Hm.\n\nSo.look{'at': 1}|tool:Sun|assistant:wait{}|tool:Done|"
     )
 
 

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from runtime.api.chat import parse_chat
+from runtime.errors import RequestError
 from runtime.text.template import ChatTemplate, TemplateOptions
 
 NAMES = ("enable_thinking", "thinking", "reasoning_effort", "documents", "tools", "messages")
@@ -37,6 +38,9 @@ def seen(**fields):
             {"reasoning_effort": "low"},
         ),
         ({"reasoning": True}, ON),
+        ({"thinking_budget": 0}, OFF),
+        ({"thinking_budget": -1}, {}),
+        ({"thinking_budget": 64, "enable_thinking": False}, OFF),
         ({"thinking": {"type": "disabled", "budget_tokens": 0, "clear_thinking": True}}, OFF),
         ({"reasoning_effort": "none"}, OFF | {"reasoning_effort": "none"}),
         ({"enable_thinking": False, "chat_template_kwargs": ON}, ON),
@@ -45,6 +49,12 @@ def seen(**fields):
 )
 def test_top_level_fields_become_variables(fields, variables):
     assert seen(**fields) == variables | {"messages": [QUESTION]}
+
+
+@pytest.mark.parametrize("name", ["thinking_budget", "max_thinking_tokens"])
+def test_a_budget_that_the_template_does_not_read_is_refused(name):
+    with pytest.raises(RequestError, match=f"{name}: a budget"):
+        seen(**{name: 64})
 
 
 @pytest.mark.parametrize("name", ["reasoning", "thinking"])
