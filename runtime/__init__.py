@@ -8,6 +8,7 @@ from runtime.errors import RequestError
 if TYPE_CHECKING:
     from runtime.engine import Engine
 
+__version__ = "0.1.0"
 __all__ = ["Engine", "RequestError", "StartupError"]
 
 

@@ -11,6 +11,7 @@ from distributed.errors import StartupError
 from runtime.api.body import parse_json
 from runtime.api.generate import answer_generate, prepare_generate
 from runtime.errors import RequestError
+from runtime.flags.foreign import log_ignored
 from runtime.flags.parser import flags_from_keywords
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.loop_thread import LoopThread
@@ -29,6 +30,7 @@ class Engine:
         if parsed.node_rank:
             raise StartupError("an engine is node 0; start the others with runtime.launch_server")
         configure_logging(parsed.log_level, "engine")
+        log_ignored(parsed)
 
         async def create() -> FrontEnd:
             return FrontEnd(parsed)

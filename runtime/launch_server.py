@@ -5,6 +5,7 @@ import sys
 
 from distributed.errors import StartupError
 from runtime.flags.config import locations_of, topology_of
+from runtime.flags.foreign import log_ignored
 from runtime.flags.parser import parse_flags
 from runtime.flags.speculation import check_draft_flags
 from runtime.logs import configure_logging
@@ -15,6 +16,7 @@ def _run() -> str | None:
     locations_of(flags, topology_of(flags))
     check_draft_flags(flags)
     configure_logging(flags.log_level, f"node {flags.node_rank}" if flags.node_rank else "server")
+    log_ignored(flags)
     # Imported only now, so that `--help` and a bad flag answer at once.
     import uvloop
 

@@ -56,7 +56,8 @@ def read_rank_config(flags: Namespace) -> ExecutorConfig:
     topology = topology_of(flags)
     if flags.speculative_algorithm or flags.enable_deterministic_inference or topology.replicas > 1:
         raise StartupError("this benchmark has no speculation, deterministic mode or replicas")
-    if flags.disable_cuda_graph or flags.disable_decode_cuda_graph:
+    no_decode = flags.disable_decode_cuda_graph or flags.cuda_graph_backend_decode == "disabled"
+    if flags.disable_cuda_graph or no_decode:
         raise StartupError("this benchmark times decode graphs, so they cannot be disabled")
     if flags.rank >= topology.tp_size:
         raise StartupError(f"--rank {flags.rank} must be below --tp-size {topology.tp_size}")

@@ -89,7 +89,7 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         limits=limits,
         graphs=_graphs(flags, limits),
         device=flags.device,
-        dtype=flags.dtype,
+        dtype=_dtype(flags),
         attention_backend=flags.attention_backend,
         gpu_ids=tuple(location.gpu_id for location in locations),
         node_ids=tuple(location.node for location in locations),
@@ -101,6 +101,15 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         watchdog_timeout=flags.watchdog_timeout,
         fixes_running_requests=flags.max_running_requests is not None,
     )
+
+
+def _dtype(flags: Namespace) -> str:
+    """An unquantised cache has the model's dtype, so asking for a bfloat16 cache decides both."""
+    if flags.kv_cache_dtype != "bfloat16":
+        return str(flags.dtype)
+    if flags.dtype not in ("auto", "bfloat16"):
+        raise StartupError(f"--kv-cache-dtype bfloat16 contradicts --dtype {flags.dtype}")
+    return "bfloat16"
 
 
 def _limits(flags: Namespace, model: ModelSpec, topology: Topology) -> SchedulerConfig:
@@ -138,8 +147,12 @@ def _graphs(flags: Namespace, limits: SchedulerConfig) -> GraphConfig:
         largest = flags.cuda_graph_max_bs or LARGEST_DEFAULT_BUCKET
         buckets = default_decode_buckets(min(largest, limits.max_running_requests))
     prefill = tuple(flags.cuda_graph_bs_prefill or DEFAULT_PREFILL_BUCKETS)
+    if most := flags.cuda_graph_max_bs_prefill:
+        prefill = tuple(min(size, most) for size in prefill)
+    no_decode = flags.disable_decode_cuda_graph or flags.cuda_graph_backend_decode == "disabled"
+    no_prefill = flags.disable_prefill_cuda_graph or flags.cuda_graph_backend_prefill == "disabled"
     return GraphConfig(
         backend="off" if flags.disable_cuda_graph else flags.graph_backend,
-        decode_buckets=() if flags.disable_decode_cuda_graph else buckets,
-        prefill_buckets=() if flags.disable_prefill_cuda_graph else prefill,
+        decode_buckets=() if no_decode else buckets,
+        prefill_buckets=() if no_prefill else prefill,
     )

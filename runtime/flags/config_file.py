@@ -12,8 +12,8 @@ import yaml
 from distributed.errors import StartupError
 
 
-def read_flag_file(path: str, actions: Mapping[str, Action]) -> dict[str, Any]:
-    """The file's flags, by keyword.
+def read_flag_file(path: str, actions: Mapping[str, Action]) -> tuple[dict[str, Any], list[str]]:
+    """The file's flags by keyword, and what is wrong with its other lines.
 
     Values stay as text, because YAML would change the meaning of `1.10`, `0755` and `off`.
     """
@@ -21,21 +21,22 @@ def read_flag_file(path: str, actions: Mapping[str, Action]) -> dict[str, Any]:
         root = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError("it must hold `flag: value` lines")
-        flags, seen = {}, {actions["config"], actions["help"]}
+        flags, faults, seen = {}, [], {actions["config"]}
         for key, node in root.value if root else ():
             name = str(key.value).removeprefix("--").replace("-", "_")
             line = f"line {key.start_mark.line + 1}"
             if (action := actions.get(name)) is None:
-                raise ValueError(f"{line} names no flag")
-            if action in seen:
-                raise ValueError(f"{line} cannot set {key.value!r} again")
-            seen.add(action)
-            flags[name] = _value(node, is_text=action.nargs not in (0, "*"))
-            if flags[name] in (None, []) and action.dest.endswith("key"):
-                raise ValueError(
-                    f"{line} leaves {key.value!r} blank; a key with # or & needs quotes"
-                )
-        return flags
+                faults.append(f"{line} names no flag")
+            elif action in seen:
+                faults.append(f"{line} cannot set {key.value!r} again")
+            else:
+                seen.add(action)
+                flags[name] = _value(node, is_text=action.nargs not in (0, "*"))
+                if flags[name] in (None, []) and action.dest.endswith("key"):
+                    faults.append(
+                        f"{line} leaves {key.value!r} blank (a key with # or & needs quotes)"
+                    )
+        return flags, faults
     except yaml.MarkedYAMLError as error:  # YAML's message may quote an API key from the file.
         number = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(f"--config {path}: line {number} is not valid YAML") from error

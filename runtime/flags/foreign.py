@@ -1,66 +1,80 @@
-"""SGLang's flags that Lockstep lacks. Each is refused by name, unless it would change nothing."""
+"""SGLang's flags that Lockstep lacks. Each is either ignored or refused, and always by name."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Collection
 from typing import Any
 
-# Flags that are accepted and ignored: Lockstep already behaves so, or has no such setting.
-NO_EFFECT = """
-    disable-flashinfer-autotune disable-outlines-disk-cache disable-shared-experts-fusion
-    enable-cache-report enable-dp-lm-head enable-metrics enable-metrics-for-all-schedulers
-    enable-mixed-chunk enable-p2p-check skip-server-warmup sleep-on-idle
-    speculative-use-rejection-sampling
+from runtime.flags import foreign_names as names
+
+logger = logging.getLogger(__name__)
+# Values that pick one of SGLang's own kernels or loaders.
+ATTENTION_KERNELS = """
+    aiter ascend cutedsl_mla cutlass_mla dsa dsv4 fa3 fa4 flashmla flex_attention hpc_ops intel_amx
+    intel_xpu mlu nsa qsa torch_native trtllm_mha trtllm_mla wave
 """.split()  # noqa: SIM905
-NO_EFFECT_WITH_VALUE = """
-    decode-log-interval log-level-http nccl-port sampling-backend speculative-attention-mode
-    speculative-draft-attention-backend
-""".split()  # noqa: SIM905
-
-# Flags that are refused. Each maps to its no-op values, which are accepted.
-UNSUPPORTED: Mapping[str, Sequence[str]] = {
-    **dict.fromkeys(
-        """allow-auto-truncate completion-template disable-overlap-schedule
-        download-dir enable-custom-logit-processor enable-eplb enable-hierarchical-cache
-        enable-lora enable-memory-saver enable-multimodal enable-priority-scheduling
-        enable-return-hidden-states enable-torch-compile enable-two-batch-overlap is-embedding
-        log-requests lora-paths max-lora-rank preferred-sampling-params
-        speculative-draft-model-quantization speculative-token-map""".split(),  # noqa: SIM905
-        (),
-    ),
-    "cpu-offload-gb": ("0",),
-    "disaggregation-mode": ("null",),
-    "gpu-id-step": ("1",),
-    "grammar-backend": ("llguidance",),
-    "load-balance-method": ("auto",),
-    "max-prefill-tokens": ("16384",),
-    "model-impl": ("auto",),
-    "moe-a2a-backend": ("none",),
-    "moe-runner-backend": ("auto",),
-    "pipeline-parallel-size": ("1",),
-    "pp-size": ("1",),
-    "radix-eviction-policy": ("lru",),
-    "schedule-conservativeness": ("1", "1.0"),
-    "schedule-policy": ("fcfs",),
-    "speculative-accept-threshold-acc": ("1", "1.0"),
-    "speculative-accept-threshold-single": ("1", "1.0"),
-    "stream-interval": ("1",),
-    "tokenizer-mode": ("auto",),
-    "tokenizer-worker-num": ("1",),
-    "weight-version": ("default",),
-}
+SAFETENSORS_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 
 
-class _Foreign(argparse.Action):
+def _note_ignored(flags: argparse.Namespace, flag: str) -> None:
+    if flag not in flags.ignored_flags:
+        flags.ignored_flags = [*flags.ignored_flags, flag]
+
+
+class _Ignored(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        inactive = UNSUPPORTED.get(self.option_strings[0].removeprefix("--"))
-        if inactive is not None and not (values and set(values) <= set(inactive)):
-            only = f", except as {inactive[0]!r}" if inactive else ""
-            parser.error(f"{flag} is not supported{only}")
+        _note_ignored(namespace, self.option_strings[0])
+
+
+class _Refused(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        name = self.option_strings[0].removeprefix("--")
+        idle = names.IDLE_VALUES.get(name, ())
+        if not (values and set(values) <= set(idle)):
+            only = f", except as {' or '.join(map(repr, idle))}" if idle else ""
+            advice = f" ({names.ADVICE[name]})" if name in names.ADVICE else ""
+            parser.error(f"{flag} is not supported{only}{advice}")
+        _note_ignored(namespace, f"--{name}")
+
+
+class OwnOrAuto(argparse.Action):
+    """Stores one of the `own` choices. Any of the `foreign` ones is ignored, and stores `auto`."""
+
+    def __init__(self, own: Collection[str], foreign: Collection[str], **options: Any) -> None:
+        super().__init__(**options | {"metavar": f"{{{','.join(own)}}}"})
+        self._own, self._foreign = own, foreign
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if value in self._foreign:
+            _note_ignored(namespace, f"{flag} {value}")
+            value = "auto"
+        elif value not in self._own:
+            raise argparse.ArgumentError(self, f"expected one of {self.metavar}, got {value!r}")
+        setattr(namespace, self.dest, value)
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
-    counts: dict[str, Any] = dict.fromkeys(NO_EFFECT, 0) | dict.fromkeys(NO_EFFECT_WITH_VALUE, 1)
+    parser.set_defaults(ignored_flags=[])
+    kinds: list[tuple[str, type[argparse.Action], Any]] = [
+        (names.IGNORED_SWITCHES, _Ignored, 0),
+        (names.IGNORED_WITH_A_VALUE, _Ignored, 1),
+        (names.IGNORED_WITH_A_LIST, _Ignored, "+"),
+        (" ".join([names.REFUSED, *names.IDLE_VALUES]), _Refused, "*"),
+    ]
     hidden = argparse.SUPPRESS
-    for name in (*counts, *UNSUPPORTED):
-        nargs = counts.get(name, "*")
-        parser.add_argument(f"--{name}", action=_Foreign, nargs=nargs, default=hidden, help=hidden)
+    # A group, because the parser's own `add_argument` builds a help formatter for every flag.
+    group = parser.add_argument_group()
+    for listed, action, nargs in kinds:
+        for name in listed.split():
+            group.add_argument(f"--{name}", action=action, nargs=nargs, default=hidden, help=hidden)
+
+
+def describe_ignored(flags: argparse.Namespace) -> str | None:
+    if not flags.ignored_flags:
+        return None
+    return f"Lockstep does not need these flags, and ignores them: {', '.join(flags.ignored_flags)}"
+
+
+def log_ignored(flags: argparse.Namespace) -> None:
+    if line := describe_ignored(flags):
+        logger.warning(line)

@@ -3,46 +3,43 @@
 import argparse
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from distributed.errors import StartupError
 from model_executor.speculative.kinds import DRAFT_KINDS
 from model_executor.weights.formats.registry import FORMATS
+from runtime import __version__
 from runtime.chat.reasoning import REASONING_FORMATS
 from runtime.chat.tool_formats import TOOL_FORMATS
 from runtime.flags import values
-from runtime.flags.foreign import add_foreign_flags
-from runtime.flags.values import positive_int
+from runtime.flags.foreign import (
+    ATTENTION_KERNELS,
+    SAFETENSORS_LOADERS,
+    OwnOrAuto,
+    add_foreign_flags,
+)
+from runtime.flags.refusals import Parser, problems_of
+from runtime.flags.values import positive_int, token_count
 
 KEY_FLAGS = ("api_key", "admin_api_key")  # These flags' values are never logged or reported.
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(message)
-
-    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        flags, unknown = self.parse_known_args(args, namespace)
-        if unknown:
-            # Leave out an unknown flag's value, which for a misspelt `--api-key` is the key.
-            names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-            self.error(f"unrecognized arguments: {' '.join(names or unknown)}")
-        return flags
-
-
 def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
     """The parser's actions by keyword, such as `tp_size`, with an entry for each alias."""
-    named = parser._option_string_actions.items()
-    return {flag.lstrip("-").replace("-", "_"): action for flag, action in named}
+    return {
+        flag.lstrip("-").replace("-", "_"): action
+        for flag, action in parser._option_string_actions.items()
+        if action.dest not in ("help", "version")  # These two would end the program.
+    }
 
 
 def build_parser(module: str, description: str) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog=f"python -m {module}",
         usage="%(prog)s --model-path MODEL [flags]",
         description=description,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"lockstep {__version__}")
 
     def group(title: str) -> Callable[..., None]:
         flags = parser.add_argument_group(title)
@@ -52,7 +49,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
                 options = {"action": "store_true"}
             elif options.get("default") is not None:
                 help += " (default: %(default)s)"
-            if options.get("type") in (positive_int, values.chunk, values.index):
+            if options.get("type") in (positive_int, token_count, values.chunk, values.index):
                 options["metavar"] = "N"
             elif options.get("type") is values.seconds:
                 options["metavar"] = "SECONDS"
@@ -67,14 +64,30 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--skip-tokenizer-init", "take and return token ids only")
     add("--trust-remote-code", "let the tokenizer run code that comes with it")
     add("--served-model-name", "the name in responses, if not the model path", default=None)
-    formats = ["auto", "safetensors", "dummy"]
-    add("--load-format", "dummy gives random weights", choices=formats, default="auto")
+    add(
+        "--load-format",
+        "dummy gives random weights",
+        action=OwnOrAuto,
+        own=["auto", "safetensors", "dummy"],
+        foreign=SAFETENSORS_LOADERS,
+        default="auto",
+    )
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", "auto is float32 on a CPU", type=values.dtype, choices=dtypes, default="auto")
     add("--quantization", "convert an unquantised checkpoint as it loads", choices=[*FORMATS])
-    add("--kv-cache-dtype", "auto is --dtype", choices=["auto", "fp8_e4m3"], default="auto")
+    add(
+        "--kv-cache-dtype",
+        "auto is --dtype",
+        type=values.dtype,
+        choices=["auto", "bfloat16", "fp8_e4m3"],
+        default="auto",
+    )
     add("--device", "auto prefers a GPU", choices=["auto", "cuda", "cpu"], default="auto")
-    add("--context-length", "the longest sequence, if below the model's", type=positive_int)
+    add(
+        "--context-length --context-len",
+        "the longest sequence, if below the model's",
+        type=token_count,
+    )
     add("--random-seed", "seeds the requests that bring no seed", type=int, metavar="N")
     add(
         "--json-model-override-args",
@@ -121,12 +134,12 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
 
     add = group("capacity")
     add(
-        "--mem-fraction-static",
+        "--mem-fraction-static --mem-fraction --mem-frac",
         "the share of memory for weights and the KV pool; unset keeps the peak under 0.9 of a GPU",
         type=values.fraction,
         metavar="FRACTION",
     )
-    add("--max-total-tokens", "a cap on each attention group's KV pool", type=positive_int)
+    add("--max-total-tokens", "a cap on each attention group's KV pool", type=token_count)
     add(
         "--max-running-requests",
         "over all attention groups; unset is 256 a group",
@@ -162,7 +175,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     )
     add("--enable-dp-attention", "form --dp-size attention groups instead of replicas")
     add(
-        "--attn-dp-size",
+        "--attn-dp-size --attention-data-parallel-size",
         "the number of attention groups: the two flags above in one",
         type=positive_int,
     )
@@ -196,7 +209,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--nnodes", "the number of nodes, which share the ranks", type=positive_int, default=1)
     add("--node-rank", "this node; node 0 takes the requests", type=values.index, default=0)
     add(
-        "--dist-init-addr",
+        "--dist-init-addr --nccl-init-addr",
         "where node 0 waits for the others",
         type=values.address,
         metavar="HOST:PORT",
@@ -222,6 +235,13 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     )
     add("--cuda-graph-max-bs --cuda-graph-max-bs-decode", "the largest of them", type=positive_int)
     add("--cuda-graph-bs-prefill", "token counts to capture", type=positive_int, nargs="+")
+    add("--cuda-graph-max-bs-prefill", "the largest of them", type=positive_int)
+    for phase in ("decode", "prefill"):
+        add(
+            f"--cuda-graph-backend-{phase}",
+            f"disabled captures no {phase} graphs; the others keep Lockstep's own kind",
+            choices=["full", "breakable", "disabled"],
+        )
     add("--disable-cuda-graph", "the same as --graph-backend off")
     add("--disable-decode-cuda-graph", "capture no full graphs")
     add(
@@ -230,7 +250,9 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add(
         "--attention-backend",
         "for prefill on a GPU; auto is flashinfer for the shapes that it has",
-        choices=["auto", "flashinfer", "triton"],
+        action=OwnOrAuto,
+        own=["auto", "flashinfer", "triton"],
+        foreign=ATTENTION_KERNELS,
         default="auto",
     )
     add("--disable-custom-all-reduce", "use NCCL for small all-reduces too, and not peer memory")
@@ -279,25 +301,27 @@ def parse_flags(
     argv: Sequence[str], parser: argparse.ArgumentParser | None = None
 ) -> argparse.Namespace:
     parser = parser or _server_parser()
-    flags = parser.parse_args(argv)
-    if flags.config is None:
-        return flags
+    finder = Parser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", nargs="?")
+    if (path := finder.parse_known_args(argv)[0].config) is None:
+        return parser.parse_args(argv)
     from runtime.flags.config_file import read_flag_file  # YAML is slow to import.
 
-    stored = read_flag_file(flags.config, _actions(parser))
-    try:
-        from_file = parser.parse_args(_as_arguments(stored))
-    except StartupError as error:
-        raise StartupError(f"--config {flags.config}: {error}") from error
-    return parser.parse_args(argv, from_file)
+    stored, faults = read_flag_file(path, _actions(parser))
+    if faults := faults + problems_of(parser, _as_arguments(stored)):
+        in_file = f"--config {path}: {'; '.join(faults)}"
+        parser.error("; ".join([*problems_of(parser, argv), in_file]))
+    return parser.parse_args(argv, parser.parse_args(_as_arguments(stored)))
 
 
 def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:
     """Parse `tp_size=2` as `--tp-size 2`, so that both get the same checks."""
     parser = _server_parser()
-    for name in keywords.keys() - _actions(parser).keys():
-        raise StartupError(f"unrecognized keyword: {name}")
-    return parse_flags(_as_arguments(keywords), parser)
+    known = _actions(parser)
+    argv = _as_arguments({name: value for name, value in keywords.items() if name in known})
+    if unknown := [f"unrecognized keyword: {name}" for name in keywords if name not in known]:
+        parser.error("; ".join([*problems_of(parser, argv), *unknown]))
+    return parse_flags(argv, parser)
 
 
 def _server_parser() -> argparse.ArgumentParser:

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 from distributed.network import split_address
@@ -30,6 +32,20 @@ index = checked(int, "an index from 0", lambda value: value >= 0)
 seconds = checked(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)
 
 
+def _scaled(text: str) -> int:
+    """An integer, perhaps with a decimal or binary suffix: 32k is 32,000, and 32Ki is 32,768."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(k|M|G|Ki|Mi|Gi)", text)):
+        return int(text)
+    number, suffix = found.groups()
+    base = 1024 if suffix.endswith("i") else 1000
+    return int(Fraction(number) * base ** ("KMG".index(suffix[0].upper()) + 1))
+
+
+token_count = checked(
+    _scaled, "a positive integer, such as 32768 or 32Ki", lambda value: 0 < value < 2**31
+)
+
+
 def _is_address(text: str) -> bool:
     host, port = split_address(text)
     return host not in ("", "0.0.0.0", "::") and 0 < port < 2**16
@@ -43,7 +59,7 @@ def gpu_ids(text: str) -> list[int]:
 
 
 def dtype(name: str) -> str:
-    return {"half": "float16", "float": "float32"}.get(name, name)
+    return {"bf16": "bfloat16", "half": "float16", "float": "float32"}.get(name, name)
 
 
 json_object = checked(json.loads, "a JSON object", lambda value: isinstance(value, dict))

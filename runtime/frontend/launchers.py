@@ -21,7 +21,7 @@ SECRET_VARIABLE = "LOCKSTEP_SECRET"
 SHORTEST_SECRET = 16
 # The flags that may differ between nodes. API keys are included, so that no refusal prints one.
 NODE_FLAGS = (
-    *("node_rank", "host", "port", "log_level", "config", "time_collectives"),
+    *("node_rank", "host", "port", "log_level", "config", "time_collectives", "ignored_flags"),
     *("dist_init_addr", "dist_secret_file", "dist_timeout", *KEY_FLAGS),
 )
 

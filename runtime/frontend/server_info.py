@@ -9,6 +9,7 @@ import msgspec
 
 from graph_runner.plan import CapturePlan, RunnerCounters
 from model_executor.planning.config import ExecutorConfig
+from runtime import __version__
 from runtime.flags.parser import KEY_FLAGS
 from runtime.frontend.rank_link import RankLink
 from runtime.messages import Ready, Status
@@ -38,6 +39,8 @@ def describe_server(
         **{name: value for name, value in vars(flags).items() if name not in KEY_FLAGS},
         **ready.resolved_flags,
         **describe_precision(config),
+        "kv_cache_dtype": flags.kv_cache_dtype,
+        "version": __version__,
         "served_model_name": flags.served_model_name or flags.model_path,
         "tokenizer_path": flags.tokenizer_path or flags.model_path,
         "context_length": limits.context_length,

@@ -17,6 +17,7 @@ from model_executor.planning.budget import RankBudget, estimate_budget
 from model_executor.planning.config import ExecutorConfig
 from model_executor.planning.slot_counts import fit_slot_state, snapshot_warning
 from runtime.flags.config import locations_of, read_config
+from runtime.flags.foreign import describe_ignored
 from runtime.flags.parser import build_parser, parse_flags
 from runtime.flags.values import checked, positive_int
 from runtime.frontend.server_info import describe_plan, describe_precision
@@ -35,6 +36,9 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> None:
         default=H100_GIB,
         metavar="GIB",
         help="a GPU's memory as nvidia-smi shows it (default: %(default)s, an 80 GB H100)",
+    )
+    group.add_argument(
+        "--require-fit", action="store_true", help="exit with status 1 if the model does not fit"
     )
     group.add_argument(
         "--from-traffic",
@@ -183,6 +187,8 @@ def _run() -> None:
     _add_own_flags(parser)
     add_estimate_flags(parser)
     flags = parse_flags(sys.argv[1:], parser)
+    if ignored := describe_ignored(flags):
+        print(ignored, file=sys.stderr)
     if flags.from_traffic is not None:
         print_fits(fit_traffic(flags.from_traffic, flags.max_graphs), flags.json)
         return
@@ -198,10 +204,12 @@ def _run() -> None:
         if is_requested(flags):
             report["decode_step_estimate"] = msgspec.to_builtins(estimate)
         print(json.dumps(report, indent=1))
-        return
-    print_tables(config, budgets, flags.gpu_memory_gib)
-    if config.device == "cuda" or is_requested(flags):
-        print_estimate(estimate, config, report["max_total_num_tokens"])
+    else:
+        print_tables(config, budgets, flags.gpu_memory_gib)
+        if config.device == "cuda" or is_requested(flags):
+            print_estimate(estimate, config, report["max_total_num_tokens"])
+    if flags.require_fit and not report["max_total_num_tokens"]:
+        raise StartupError(f"the model does not fit GPUs of {flags.gpu_memory_gib:g} GiB")
 
 
 def main() -> None:

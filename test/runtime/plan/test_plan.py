@@ -129,6 +129,16 @@ def test_a_static_fraction_that_the_server_would_refuse_does_not_fit():
     )
 
 
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_model_that_does_not_fit_fails_only_if_a_fit_is_required(form):
+    large = ["--model-path", MODELS / "qwen3-30b-a3b", *form]
+    told = plan(*large, "--gpu-memory-gib", 24)
+    failed = plan(*large, "--gpu-memory-gib", 24, "--require-fit")
+    assert (told.returncode, failed.returncode, failed.stdout) == (0, 1, told.stdout)
+    assert failed.stderr == "error: the model does not fit GPUs of 24 GiB\n"
+    assert plan(*large, "--require-fit").returncode == 0
+
+
 def test_buckets_are_fitted_to_what_a_server_counted(tiny, tmp_path):
     flags = {"device": "cpu", "graph_backend": "static", "skip_tokenizer_init": True}
     with Engine(
