@@ -1,6 +1,7 @@
 """Splits the parsed flags into the small structs that each package reads."""
 
 from argparse import Namespace
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -103,10 +104,10 @@ def read_config(flags: Namespace) -> ExecutorConfig:
     )
 
 
-def _dtype(flags: Namespace) -> str:
+def _dtype(flags: Namespace) -> Any:
     """An unquantised cache has the model's dtype, so asking for a bfloat16 cache decides both."""
     if flags.kv_cache_dtype != "bfloat16":
-        return str(flags.dtype)
+        return flags.dtype
     if flags.dtype not in ("auto", "bfloat16"):
         raise StartupError(f"--kv-cache-dtype bfloat16 contradicts --dtype {flags.dtype}")
     return "bfloat16"

@@ -41,7 +41,7 @@ class OwnOrAuto(argparse.Action):
     """Stores one of the `own` choices. Any of the `foreign` ones is ignored, and stores `auto`."""
 
     def __init__(self, own: Collection[str], foreign: Collection[str], **options: Any) -> None:
-        super().__init__(**options | {"metavar": f"{{{','.join(own)}}}"})
+        super().__init__(metavar=f"{{{','.join(own)}}}", **options)
         self._own, self._foreign = own, foreign
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
