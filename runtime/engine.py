@@ -1,21 +1,21 @@
 """`Engine`: the server as a Python object, without HTTP."""
 
-import json
 from collections.abc import AsyncGenerator, Generator
 from os import PathLike
 from typing import Any, Self
 
-import msgspec
-
 from distributed.errors import StartupError
-from runtime.api.body import parse_json
-from runtime.api.generate import answer_generate, prepare_generate
-from runtime.errors import RequestError
+from runtime.api import profiling
+from runtime.api.python_calls import SUBMITTED, as_body, generate_body, run_generate
 from runtime.flags.foreign import log_ignored
 from runtime.flags.parser import flags_from_keywords
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.loop_thread import LoopThread
 from runtime.logs import configure_logging
+
+Texts = str | list[str] | None
+SamplingParams = dict[str, Any] | list[dict[str, Any]] | None
+UNLIMITED_QUEUE = 2**31 - 1
 
 
 class Engine:
@@ -26,14 +26,16 @@ class Engine:
     """
 
     def __init__(self, model_path: str | PathLike[str], **flags: Any) -> None:
-        parsed = flags_from_keywords({"model_path": model_path, **flags})
+        parsed = flags_from_keywords(
+            {"model_path": model_path, **flags}, max_queued_requests=UNLIMITED_QUEUE
+        )
         if parsed.node_rank:
             raise StartupError("an engine is node 0; start the others with runtime.launch_server")
         configure_logging(parsed.log_level, "engine")
         log_ignored(parsed)
 
         async def create() -> FrontEnd:
-            return FrontEnd(parsed)
+            return FrontEnd(parsed, caps_calls=False)
 
         self._loop = LoopThread()
         self._front_end = self._loop.run(create())
@@ -52,27 +54,60 @@ class Engine:
 
     def generate(
         self,
-        text: str | list[str] | None = None,
-        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        text: Texts = None,
+        sampling_params: SamplingParams = None,
+        input_ids: Any = None,
+        *,
+        prompt: Texts = None,
+        progress: bool = False,
         **fields: Any,
     ) -> Any:
-        """Takes `/generate`'s fields and returns its answer, or with `stream=True` its chunks."""
-        try:
-            json.dumps(sampling_params, allow_nan=False)  # msgspec would write NaN as null.
-            # The fields go through JSON, so that they get exactly the checks that HTTP applies.
-            raw = msgspec.json.encode({"text": text, "sampling_params": sampling_params, **fields})
-        except (TypeError, ValueError) as error:
-            raise RequestError(f"the request cannot be written as JSON: {error}") from error
-        body = parse_json(raw)
-        if body.get("stream") is not True:
-            return self._loop.run(_answer(self._front_end, body))
-        chunks = self._iterate(body)
-        next(chunks)  # Submit the request now, so that a refusal is raised by this call.
+        """Takes `/generate`'s fields and returns its answer, or with `stream=True` its chunks.
+
+        `prompt` is another name for `text`, and `progress` draws a bar on stderr.
+        """
+        body = generate_body(text, sampling_params, input_ids, prompt, fields)
+        outputs = run_generate(self._front_end, body, progress)
+        first = self._loop.run(_next(outputs))
+        if first is not SUBMITTED:
+            return first
+        chunks = self._chunks(outputs)
+        next(chunks)
+        return chunks
+
+    async def async_generate(
+        self,
+        text: Texts = None,
+        sampling_params: SamplingParams = None,
+        input_ids: Any = None,
+        *,
+        prompt: Texts = None,
+        progress: bool = False,
+        **fields: Any,
+    ) -> Any:
+        """`generate` for any event loop. With `stream=True`, the result is an async generator."""
+        body = generate_body(text, sampling_params, input_ids, prompt, fields)
+        outputs = run_generate(self._front_end, body, progress)
+        first = await self._loop.async_run(_next(outputs))
+        if first is not SUBMITTED:
+            return first
+        chunks = self._async_chunks(outputs)
+        await anext(chunks)
         return chunks
 
     def server_info(self) -> dict[str, Any]:
         """What `/server_info` returns."""
         return self._loop.run(self._front_end.server_info())
+
+    get_server_info = server_info
+
+    def start_profile(self, **fields: Any) -> None:
+        """Start torch's profiler on every rank. It takes `output_dir` and `num_steps`."""
+        self._loop.run(profiling.start_profile(self._front_end, as_body(fields)))
+
+    def stop_profile(self) -> dict[str, Any]:
+        """End the profile. The result's `traces` lists the ranks' files."""
+        return self._loop.run(profiling.stop_profile(self._front_end))
 
     def flush_cache(self, timeout: float = 0) -> None:
         """Empty the prefix cache, waiting up to `timeout` seconds for live requests to end."""
@@ -88,27 +123,19 @@ class Engine:
         """End the ranks. Calls still in progress raise `RequestError`."""
         self._loop.stop()
 
-    def _iterate(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        """Yield `{}` once submitted, then the chunks. Closing or dropping this aborts the job."""
-        front_end = self._front_end
+    # These two hold the only reference to `outputs`. Closing or dropping one drops that, and the
+    # engine's loop then closes it, which aborts the call.
 
-        async def stream() -> AsyncGenerator[dict[str, Any], None]:
-            with front_end.accept_call():
-                call = await prepare_generate(front_end, body)
-                with front_end.require_ready().submit(call.requests) as job:
-                    yield {}
-                    async for chunk in call.chunks(job):
-                        yield chunk
+    def _chunks(self, outputs: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
+        yield SUBMITTED  # `close` frees the arguments only of a generator that has started.
+        while (chunk := self._loop.run(_next(outputs))) is not None:
+            yield chunk
 
-        chunks = stream()
-
-        async def advance() -> dict[str, Any] | None:
-            return await anext(chunks, None)
-
-        while (chunk := self._loop.run(advance())) is not None:
+    async def _async_chunks(self, outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        yield SUBMITTED
+        while (chunk := await self._loop.async_run(_next(outputs))) is not None:
             yield chunk
 
 
-async def _answer(front_end: FrontEnd, body: dict[str, Any]) -> Any:
-    with front_end.accept_call():
-        return await answer_generate(front_end, body)
+async def _next(outputs: AsyncGenerator[Any, None]) -> Any:
+    return await anext(outputs, None)

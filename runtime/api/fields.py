@@ -155,5 +155,6 @@ def require_tokenizer(front_end: FrontEnd, field: str) -> Tokenizer:
 
 async def tokenize(front_end: FrontEnd, prompts: Prompts, field: str) -> list[list[int]]:
     if texts := [prompt for prompt in prompts if isinstance(prompt, str)]:
-        return await require_tokenizer(front_end, field).encode(texts, field)
+        tokenizer = require_tokenizer(front_end, field)
+        return await tokenizer.encode(texts, field, is_capped=front_end.caps_calls)
     return [prompt for prompt in prompts if isinstance(prompt, list)]

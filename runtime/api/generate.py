@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from runtime.api.fields import (
+    ELSEWHERE,
+    UNSUPPORTED,
     LogprobIds,
     Natural,
     Rid,
@@ -21,7 +23,7 @@ from runtime.api.fields import (
 from runtime.api.generate_output import GenerateCall
 from runtime.api.reads import parse_read, refuse_misplaced_read
 from runtime.api.structured import compile_grammar
-from runtime.errors import RequestError
+from runtime.errors import RequestError, batch_item
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.request import FieldNames
 from scheduler.requests import LogprobQuery
@@ -70,6 +72,15 @@ class _SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     extra_args: dict[str, Any] | None = None
 
 
+# The fields that this route reads or refuses by name. It ignores all others.
+KNOWN_FIELDS = {
+    *_Body.__struct_fields__,
+    *_PerPrompt.__struct_fields__,
+    *_SamplingParams.__struct_fields__,
+    *("max_tokens", "seed", *UNSUPPORTED, *ELSEWHERE),
+}
+
+
 async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> GenerateCall:
     body = parse_fields(fields, _Body)
     refuse_misplaced_read(fields, NAMES.read)
@@ -80,24 +91,35 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
         raise RequestError("give exactly one of text and input_ids", "text")
     field = "input_ids" if body.text is None else "text"
     prompts, is_batch = as_prompts(getattr(body, field), field)
-    check_sequence_count(len(prompts), field)
+    if front_end.caps_calls:
+        check_sequence_count(len(prompts), field)
     rows = _per_prompt_fields(fields, len(prompts), is_batch)
-    settings = [parse_fields(row, _PerPrompt) async for row in _in_turns(rows)]
+    settings = []
+    async for index, row in _in_turns(rows):
+        with batch_item(index):
+            settings.append(parse_fields(row, _PerPrompt))
     params = await _parse_sampling_params(settings)
-    check_sequence_count(sum(own.n or 1 for own in params), PARAMS + "n")
+    if front_end.caps_calls:
+        check_sequence_count(sum(own.n or 1 for own in params), PARAMS + "n")
     names, requests = NAMES._replace(prompt=field), []
     last_asked, grammar, changes = None, None, 0
     prompt_ids = await tokenize(front_end, prompts, field)
-    async for ids, own, sampling in _in_turns(zip(prompt_ids, settings, params, strict=True)):
-        logprobs = _logprob_query(own, len(ids))
-        if sampling.max_new_tokens == 0 and not (logprobs and logprobs.prompt_start):
-            raise RequestError("must be at least 1, unless the prompt is scored", names.max_tokens)
-        if (asked := (sampling.json_schema, sampling.regex)) != last_asked:
-            if (changes := changes + 1) > MAX_GRAMMARS:
+    async for index, (ids, own, sampling) in _in_turns(
+        zip(prompt_ids, settings, params, strict=True)
+    ):
+        with batch_item(index):
+            logprobs = _logprob_query(own, len(ids))
+            if sampling.max_new_tokens == 0 and not (logprobs and logprobs.prompt_start):
                 raise RequestError(
-                    f"a call's grammar may change {MAX_GRAMMARS} times", "sampling_params"
+                    "must be at least 1, unless the prompt is scored", names.max_tokens
                 )
-            last_asked, grammar = asked, await compile_grammar(front_end, *asked, prefix=PARAMS)
+            if (asked := (sampling.json_schema, sampling.regex)) != last_asked:
+                if front_end.caps_calls and (changes := changes + 1) > MAX_GRAMMARS:
+                    raise RequestError(
+                        f"a call's grammar may change {MAX_GRAMMARS} times", "sampling_params"
+                    )
+                last_asked, grammar = asked, await compile_grammar(front_end, *asked, prefix=PARAMS)
+            read = parse_read(sampling.extra_args, names.read)
         request = sampling.request(
             ids,
             rid=own.rid or uuid.uuid4().hex,
@@ -108,7 +130,7 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
             seed=sampling.sampling_seed,
             logprobs=logprobs,
             grammar=grammar,
-            read=parse_read(sampling.extra_args, names.read),
+            read=read,
             group=own.routed_dp_rank,
         )
         requests.append(request)
@@ -128,23 +150,23 @@ async def answer_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Any
         return call.response(job)
 
 
-async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """Yield `items`, letting the event loop run every `PROMPTS_PER_TURN` of them."""
-    for number, item in enumerate(items, start=1):
-        yield item
-        if number % PROMPTS_PER_TURN == 0:
+async def _in_turns(items: Iterable[Item]) -> AsyncIterator[tuple[int, Item]]:
+    """Enumerate `items`, letting the event loop run every `PROMPTS_PER_TURN` of them."""
+    for index, item in enumerate(items):
+        yield index, item
+        if (index + 1) % PROMPTS_PER_TURN == 0:
             await asyncio.sleep(0)
 
 
 async def _parse_sampling_params(settings: list[_PerPrompt]) -> list[_SamplingParams]:
-    if not all(isinstance(own.sampling_params, dict | None) for own in settings):
-        raise RequestError("Expected `object`", "sampling_params")
     # Prompts often share one large `sampling_params` object, so each distinct one is parsed once.
-    distinct = {id(own.sampling_params): own.sampling_params or {} for own in settings}
-    parsed = {
-        key: parse_fields(own, _SamplingParams, PARAMS)
-        async for key, own in _in_turns(distinct.items())
-    }
+    parsed: dict[int, _SamplingParams] = {}
+    async for index, own in _in_turns(settings):
+        if (key := id(own.sampling_params)) not in parsed:
+            with batch_item(index):
+                if not isinstance(own.sampling_params, dict | None):
+                    raise RequestError("Expected `object`", "sampling_params")
+                parsed[key] = parse_fields(own.sampling_params or {}, _SamplingParams, PARAMS)
     return [parsed[id(own.sampling_params)] for own in settings]
 
 

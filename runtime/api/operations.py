@@ -1,36 +1,25 @@
 """The routes that describe the server or change it."""
 
-import tempfile
 import time
 from datetime import date
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from runtime.api import profiling
 from runtime.api.body import parse_json, read_body, read_json
 from runtime.api.fields import parse_fields
 from runtime.api.json_errors import json_response
 from runtime.errors import RequestError
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.server_info import describe_groups
-from runtime.messages import Profile
-
-# A profile is held in memory until it ends, and the ranks pause to write it.
-MAX_PROFILED_STEPS = 1000
 
 
 class _AbortBody(msgspec.Struct):
     rid: str | None = None
     abort_all: bool | None = None
-
-
-class _ProfileBody(msgspec.Struct):
-    output_dir: str | None = None
-    num_steps: Annotated[int, msgspec.Meta(ge=1, le=MAX_PROFILED_STEPS)] | None = None
-    activities: list[Literal["CPU", "GPU"]] | None = None  # Ignored: both are recorded.
-    start_step: Literal[0] | None = None
 
 
 class Operations:
@@ -122,20 +111,11 @@ class Operations:
         return web.Response()
 
     async def _start_profile(self, request: web.Request) -> web.Response:
-        body = parse_fields(parse_json(await read_body(request) or b"{}"), _ProfileBody)
-        folder = body.output_dir or tempfile.gettempdir()
-        return await self._profile(Profile(folder, body.num_steps or MAX_PROFILED_STEPS))
+        fields = parse_json(await read_body(request) or b"{}")
+        return json_response(await profiling.start_profile(self._front_end, fields))
 
     async def _stop_profile(self, _: web.Request) -> web.Response:
-        return await self._profile(Profile(None))
-
-    async def _profile(self, message: Profile) -> web.Response:
-        link = self._front_end.require_ready().link
-        outcomes = await link.profile(message)
-        if failed := next((one for one in outcomes if one.error), None):
-            await link.profile(Profile(None))
-            raise RequestError(f"rank {failed.rank}: {failed.error}")
-        return json_response({"traces": [one.path for one in outcomes]})
+        return json_response(await profiling.stop_profile(self._front_end))
 
     async def _recent_states(self) -> list[dict[str, Any]]:
         statuses = await self._front_end.require_ready().link.recent_statuses()

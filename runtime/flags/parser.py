@@ -314,9 +314,10 @@ def parse_flags(
     return parser.parse_args(argv, parser.parse_args(_as_arguments(stored)))
 
 
-def flags_from_keywords(keywords: Mapping[str, Any]) -> argparse.Namespace:
+def flags_from_keywords(keywords: Mapping[str, Any], **defaults: Any) -> argparse.Namespace:
     """Parse `tp_size=2` as `--tp-size 2`, so that both get the same checks."""
     parser = _server_parser()
+    parser.set_defaults(**defaults)
     known = _actions(parser)
     argv = _as_arguments({name: value for name, value in keywords.items() if name in known})
     if unknown := [f"unrecognized keyword: {name}" for name in keywords if name not in known]:
@@ -332,6 +333,7 @@ def _as_arguments(keywords: Mapping[str, Any]) -> list[str]:
     argv = []
     for name, value in keywords.items():
         flag = f"--{name.replace('_', '-')}"
+        value = value.tolist() if hasattr(value, "tolist") else value  # From NumPy.
         if value is None or value is False or value == []:
             continue
         if value is True:

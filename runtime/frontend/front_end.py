@@ -38,8 +38,10 @@ LAST_WRITE_SECONDS = 10.0
 class FrontEnd:
     """Owns the ranks and the dispatcher. Call all of its methods on one event loop."""
 
-    def __init__(self, flags: Namespace) -> None:
+    def __init__(self, flags: Namespace, caps_calls: bool = True) -> None:
         self.flags = flags
+        # The caps on a call's size protect other clients, and an `Engine` has none.
+        self.caps_calls = caps_calls
         self.model_name: str = flags.served_model_name or flags.model_path
         self.tokenizer: Tokenizer | None = None
         # Resolves to the cause if the ranks fail, or to None if they were asked to stop.
@@ -161,6 +163,7 @@ class FrontEnd:
             ),
             has_tokenizer=tokenizer is not None,
             canvas=model.canvas,
+            caps_calls=self.caps_calls,
         )
         router = Router(page_counts, config.limits)
         metrics = Metrics(self.model_name, config.topology, start_up_seconds)

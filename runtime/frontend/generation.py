@@ -100,13 +100,13 @@ class Job:
         self.generations: list[Generation] = []
         self.started = time.monotonic()
         # Running totals, so that reporting usage in every chunk does not visit every generation.
+        self.ended = 0
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self._changed: OrderedDict[Generation, None] = OrderedDict()
         self._change = asyncio.Event()
-        self._ended = 0
         self._all_ended = asyncio.Event()
         self._error: RequestError | None = None
 
@@ -117,8 +117,8 @@ class Job:
     def mark_ended(self, generation: Generation) -> None:
         self.mark_changed(generation)
         self._error = self._error or (generation.finish and generation.finish.error)
-        self._ended += 1
-        if self._ended == len(self.generations):
+        self.ended += 1
+        if self.ended == len(self.generations):
             self._all_ended.set()
 
     def logprob_count(self) -> int:

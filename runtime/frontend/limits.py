@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from model_executor.specs.model import Canvas
-from runtime.errors import RequestError, no_tokenizer
+from runtime.errors import RequestError, batch_item, no_tokenizer
 from runtime.frontend.read_rules import check_read
 from runtime.frontend.request import GenerationRequest, SeededRead
 from scheduler.requests import MAX_STOP_TOKEN_IDS, RequestSpec, Sampling
@@ -42,6 +42,7 @@ class RequestLimits:
     eos_token_ids: frozenset[int]
     has_tokenizer: bool
     canvas: Canvas | None
+    caps_calls: bool = True
 
     def check_all(
         self, requests: Sequence[GenerationRequest], first_id: int, seeds: random.Random
@@ -51,15 +52,16 @@ class RequestLimits:
         biases = sum(
             one.choices * len(one.adjustments.biases) for one in requests if one.adjustments
         )
-        check_total(biases, MAX_CALL_BIASES, "biases", f"{names.sampling}logit_bias")
+        self._check_total(biases, MAX_CALL_BIASES, "biases", f"{names.sampling}logit_bias")
         scores = sum(one.choices * one.prompt_logprobs for one in requests)
-        check_total(scores, MAX_PROMPT_LOGPROBS, "logprobs", names.prompt)
+        self._check_total(scores, MAX_PROMPT_LOGPROBS, "logprobs", names.prompt)
         specs: list[RequestSpec] = []
         grammar_keys: dict[str, int] = {}
         output_logprobs = 0
         request_id = first_id
-        for request in requests:
-            spec = self._check(request, request_id, seeds.getrandbits(64))
+        for index, request in enumerate(requests):
+            with batch_item(index):
+                spec = self._check(request, request_id, seeds.getrandbits(64))
             spec = replace(spec, call_id=first_id)
             if request.grammar is not None:
                 key = grammar_keys.setdefault(request.grammar.text, len(grammar_keys))
@@ -68,8 +70,12 @@ class RequestLimits:
                 output_logprobs += request.choices * spec.logprobs.width * spec.max_new_tokens
             specs.append(spec)
             request_id += request.choices
-        check_total(output_logprobs, MAX_OUTPUT_LOGPROBS, "logprobs", names.max_tokens)
+        self._check_total(output_logprobs, MAX_OUTPUT_LOGPROBS, "logprobs", names.max_tokens)
         return specs
+
+    def _check_total(self, count: int, most: int, things: str, field: str) -> None:
+        if self.caps_calls:
+            check_total(count, most, things, field)
 
     def _check(self, request: GenerationRequest, request_id: int, spare_seed: int) -> RequestSpec:
         names = request.names

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import uvloop
@@ -32,6 +33,17 @@ class LoopThread:
         self._clean_ups.append(clean_up)
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        outcome = self._submit(work)
+        try:
+            return outcome.result()
+        finally:
+            outcome.cancel()  # If Ctrl-C interrupted the wait, cancel the coroutine too.
+
+    async def async_run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """`run` for a caller on another event loop. Cancelling this cancels `work`."""
+        return await asyncio.wrap_future(self._submit(work))
+
+    def _submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         if os.getpid() != self._pid:
             work.close()
             raise RequestError("an engine cannot be used from a forked process", status=503)
@@ -39,11 +51,7 @@ class LoopThread:
             if not self._request_stop.alive:
                 work.close()
                 raise RequestError("the engine has been shut down", status=503)
-            outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return outcome.result()
-        finally:
-            outcome.cancel()  # If Ctrl-C interrupted the wait, cancel the coroutine too.
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def stop(self) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from model_executor.planning.config import ExecutorConfig
 from model_executor.startup.phases import phase
-from runtime.errors import RequestError
+from runtime.errors import RequestError, batch_item
 from runtime.text.loading import fetch_tokenizer, load_pretrained, read_settings
 from runtime.text.template import ChatTemplate, TemplateOptions
 
@@ -96,16 +96,18 @@ class Tokenizer:
         field: str,
         add_special_tokens: bool = True,
         must_fit: bool = True,
+        is_capped: bool = True,
     ) -> list[list[int]]:
         size, encoded, total = sum(map(len, texts)), list[list[int]](), 0
         most = MAX_CALL_TOKENS * (CHARACTERS_PER_TOKEN if must_fit else 1)
-        if size > most:
+        if is_capped and size > most:
             raise RequestError(f"a call's texts may have {most} characters", field)
         for part in _in_parts(texts):  # Encoding in parts bounds the tokenizer's memory.
             tokens = await self.off_loop(
-                self._encode, part, field, add_special_tokens, must_fit, size=size
+                self._encode, part, field, add_special_tokens, must_fit, len(encoded), size=size
             )
-            if (total := total + sum(map(len, tokens))) > MAX_CALL_TOKENS:
+            total += sum(map(len, tokens))
+            if is_capped and total > MAX_CALL_TOKENS:
                 raise RequestError(f"a call's texts may have {MAX_CALL_TOKENS} tokens", field)
             encoded += tokens
         return encoded
@@ -155,10 +157,16 @@ class Tokenizer:
         return pieces
 
     def _encode(
-        self, texts: Sequence[str], field: str, add_special_tokens: bool, must_fit: bool = True
+        self,
+        texts: Sequence[str],
+        field: str,
+        add_special_tokens: bool,
+        must_fit: bool = True,
+        first_item: int = 0,
     ) -> list[list[int]]:
-        for text in texts if must_fit else ():
-            self._refuse_if_overlong(text, field)
+        for index, text in enumerate(texts if must_fit else (), start=first_item):
+            with batch_item(index):
+                self._refuse_if_overlong(text, field)
         encoded = self._inner(list(texts), add_special_tokens=add_special_tokens, verbose=False)
         sequences, bos = list(encoded["input_ids"]), self._bos_token_id
         if add_special_tokens and bos is not None:
