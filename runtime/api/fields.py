@@ -37,14 +37,14 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
         cache_salt chat_template custom_logit_processor custom_params ebnf extra_key functions
         guided_choice guided_grammar guided_json guided_regex image_data include_stop_str_in_output
         input_embeds lora_id lora_path merge_profiles priority profile_by_stage profile_prefix
-        record_shapes require_reasoning return_entropy return_hidden_states return_routed_experts
+        record_shapes require_reasoning return_entropy return_hidden_states return_indexer_topk
+        return_meta_info return_prompt_token_ids return_routed_experts return_sampling_mask
         return_token_ids session_params stop_regex structural_tag structured_outputs suffix
         truncate_prompt_tokens use_beam_search video_data with_stack""".split(),  # noqa: SIM905
         EMPTY,
     ),
     "best_of": (1,),
     "function_call": ("none", "auto"),
-    "data_parallel_rank": (),
     "modalities": (["text"],),
     "prompt_logprobs": (),
     "stream_interval": (1,),
@@ -104,6 +104,18 @@ class SamplingFields(msgspec.Struct, kw_only=True):
             skip_special_tokens=self.skip_special_tokens is not False,
             **settings,
         )
+
+
+class RoutedFields(SamplingFields, kw_only=True):
+    """Adds the fields that say where a call runs. `/generate` has them outside its sampling."""
+
+    rid: Rid | None = None
+    routed_dp_rank: Natural | None = None
+    data_parallel_rank: Natural | None = None  # The older name, which SGLang's router sends.
+
+
+def pinned_group(*ranks: int | None) -> int | None:
+    return next((rank for rank in ranks if rank is not None), None)
 
 
 def parse_fields(fields: Mapping[str, Any], shape: type[Body], prefix: str = "") -> Body:

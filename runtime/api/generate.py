@@ -18,6 +18,7 @@ from runtime.api.fields import (
     as_prompts,
     check_sequence_count,
     parse_fields,
+    pinned_group,
     tokenize,
 )
 from runtime.api.generate_output import GenerateCall
@@ -63,6 +64,7 @@ class _PerPrompt(msgspec.Struct):
     top_logprobs_num: TopLogprobs | None = None
     token_ids_logprob: LogprobIds | None = None
     routed_dp_rank: Natural | None = None
+    data_parallel_rank: Natural | None = None
 
 
 class _SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
@@ -131,7 +133,7 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
             logprobs=logprobs,
             grammar=grammar,
             read=read,
-            group=own.routed_dp_rank,
+            group=pinned_group(own.routed_dp_rank, own.data_parallel_rank),
         )
         requests.append(request)
     texts = front_end.tokenizer if body.return_text_in_logprobs else None

@@ -1,6 +1,7 @@
 """The HTTP application, and the routes that generate."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -29,6 +30,7 @@ from runtime.frontend.generation import Job
 from runtime.systemone.gateway import decide
 from runtime.systemone.schema import SchemaError
 
+RANK_HEADER = "X-Data-Parallel-Rank"
 PROBES = ("/health", "/health_generate", "/ready")
 # A response with more logprobs, choices or tokens than this is built off the event loop.
 INLINE_LOGPROBS = 10_000
@@ -92,7 +94,7 @@ async def _generate(
 ) -> web.StreamResponse:
     """Serve a generating route. A disconnect cancels this handler, which aborts its requests."""
     with front_end.accept_call():
-        call = await prepare(front_end, await read_json(request))
+        call = await prepare(front_end, await _call_fields(front_end, request))
         if call.stream and any(one.prompt_logprobs > MAX_CHUNK_LOGPROBS for one in call.requests):
             raise RequestError(
                 f"a streamed prompt may have {MAX_CHUNK_LOGPROBS} logprobs", "stream"
@@ -108,6 +110,19 @@ async def _generate(
             ):
                 return json_response(await asyncio.to_thread(call.response, job))
             return json_response(call.response(job))
+
+
+async def _call_fields(front_end: FrontEnd, request: web.Request) -> dict[str, Any]:
+    """The body of a generating route, with the group that a router's header names."""
+    fields = await read_json(request)
+    # SGLang reads `NAME:ADAPTER` as a LoRA adapter, so the base model must not answer for it.
+    if isinstance(name := fields.get("model"), str) and name.startswith(f"{front_end.model_name}:"):
+        raise RequestError("this names a LoRA adapter, and adapters are not supported", "model")
+    if (rank := request.headers.get(RANK_HEADER)) is not None:
+        if not re.fullmatch(r"[0-9]{1,9}", rank):
+            raise RequestError("expected the number of an attention group", RANK_HEADER)
+        fields["routed_dp_rank"] = int(rank)
+    return fields
 
 
 async def _respond(front_end: FrontEnd, request: web.Request) -> web.StreamResponse:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from runtime.api.fields import Count, LogprobIds, Natural, Rid, SamplingFields
+from runtime.api.fields import Count, LogprobIds, Natural, RoutedFields, pinned_group
 from runtime.api.reads import parse_read
 from runtime.api.structured import ResponseFormat, compile_grammar
 from runtime.chat.parser import ReplyParser
@@ -26,7 +26,7 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIBody(SamplingFields, kw_only=True):
+class OpenAIBody(RoutedFields, kw_only=True):
     model: str | None = None  # Ignored: there is only one served model.
     max_tokens: Natural | None = None
     max_completion_tokens: Count | None = None
@@ -35,8 +35,6 @@ class OpenAIBody(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     logprob_token_ids: LogprobIds | None = None
-    rid: Rid | None = None
-    routed_dp_rank: Natural | None = None
     return_tokens_as_token_ids: bool | None = None
     vllm_xargs: dict[str, Any] | None = None
     response_format: ResponseFormat | None = None
@@ -112,7 +110,7 @@ class OpenAICall:
             seed=body.seed,
             logprobs=logprobs,
             read=read,
-            group=body.routed_dp_rank,
+            group=pinned_group(body.routed_dp_rank, body.data_parallel_rank),
             grammar=grammar,
             **settings,
         )

@@ -32,6 +32,7 @@ class Operations:
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),
             web.get("/v1/loads", self._loads),
+            web.get("/get_load", self._router_loads),
             web.get("/metrics", self._metrics),
             *(web.get(f"/{get}server_info", self._server_info) for get in ("", "get_")),
             *(web.get(f"/{get}model_info", self._model_info) for get in ("", "get_")),
@@ -73,6 +74,19 @@ class Operations:
 
     async def _loads(self, _: web.Request) -> web.Response:
         return json_response({"loads": await self._recent_states()})
+
+    async def _router_loads(self, _: web.Request) -> web.Response:
+        """The older form of `/v1/loads`, which the router's `power_of_two` policy polls."""
+        loads = [
+            {
+                "dp_rank": state["dp_rank"],
+                "num_reqs": state["num_running_reqs"] + state["num_waiting_reqs"],
+                "num_waiting_reqs": state["num_waiting_reqs"],
+                "num_tokens": state["num_total_tokens"],
+            }
+            for state in await self._recent_states()
+        ]
+        return json_response(loads)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         body = self._front_end.require_ready().metrics.render(await self._recent_states())

@@ -11,7 +11,7 @@ import msgspec
 
 from runtime.api.chat import ChatBody, ChatCall, encode_prompt, make_chat_call, render_prompt
 from runtime.api.conversation import Conversation
-from runtime.api.fields import Natural, Rid, SamplingFields, require_tokenizer
+from runtime.api.fields import RoutedFields, require_tokenizer
 from runtime.api.json_errors import PromptTooLong
 from runtime.api.structured import ResponseFormat, Schema
 from runtime.errors import RequestError
@@ -32,7 +32,7 @@ class Translation(NamedTuple):
         return self.names.get(field, field)
 
 
-class TranslatedBody(SamplingFields, kw_only=True):
+class TranslatedBody(RoutedFields, kw_only=True):
     """The chat fields that both APIs take unchanged. A subclass translates the rest."""
 
     id_prefix: ClassVar[str]
@@ -41,8 +41,6 @@ class TranslatedBody(SamplingFields, kw_only=True):
     n: Literal[1] | None = None
     seed: int | None = None
     stream: bool | None = None
-    rid: Rid | None = None
-    routed_dp_rank: Natural | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def translate(self, template: ChatTemplate) -> Translation:
