@@ -31,6 +31,8 @@ class Engine:
         )
         if parsed.node_rank:
             raise StartupError("an engine is node 0; start the others with runtime.launch_server")
+        if parsed.log_requests or parsed.enable_trace:
+            raise StartupError("--log-requests and --enable-trace record HTTP calls only")
         configure_logging(parsed.log_level, "engine")
         log_ignored(parsed)
 

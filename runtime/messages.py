@@ -121,6 +121,7 @@ class Ready(Message):
     resolved_flags: dict[str, str]
     capture_plans: list[CapturePlan]
     collectives: list[CollectiveTime]
+    free_gpu_bytes: int  # After start-up. It is 0 on a CPU.
 
 
 class Heartbeat(Message):
@@ -134,6 +135,12 @@ class Heartbeat(Message):
 
 class Failed(Message):
     cause: str
+
+
+class Admitted(Message):
+    """Requests that leave the queue in this step. The front end times them on its own clock."""
+
+    request_ids: list[int]
 
 
 class NewTokens(Message):
@@ -159,6 +166,5 @@ class Status(Message):
     switch: SwitchStatus | None = None  # With adaptive speculation.
 
 
-ToFrontEnd = (
-    Hello | Fetched | Ready | Heartbeat | Failed | NewTokens | GrammarFailed | Profiled | Status
-)
+Output = Admitted | NewTokens | GrammarFailed
+ToFrontEnd = Hello | Fetched | Ready | Heartbeat | Failed | Output | Profiled | Status

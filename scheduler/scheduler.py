@@ -35,6 +35,7 @@ class SchedulerLoad(msgspec.Struct, frozen=True):
     free_tokens: int
     evictable_tokens: int
     num_retractions: int
+    num_retracted_reqs: int  # Those that were preempted, and wait to resume.
     num_requests_total: int
     prompt_tokens_total: int
     generation_tokens_total: int
@@ -72,6 +73,9 @@ class Scheduler:
         if request := self._roster.running.get(request_id) or self._roster.waiting.get(request_id):
             self._end(request)
 
+    def last_admitted(self, count: int) -> list[int]:
+        return list(islice(reversed(self._roster.running), count))
+
     def flush_cache(self) -> None:
         self._cache.flush()
 
@@ -85,6 +89,7 @@ class Scheduler:
             free_tokens=self._cache.free_pages * page_size,
             evictable_tokens=self._cache.evictable_pages * page_size,
             num_retractions=self._preemptions,
+            num_retracted_reqs=sum(request.preemptions > 0 for request in waiting.values()),
             num_requests_total=self._requests,
             prompt_tokens_total=self._prompt_tokens,
             generation_tokens_total=self._generated_tokens,

@@ -14,19 +14,23 @@ from runtime.api.body import MAX_BODY_BYTES, read_body, read_json
 from runtime.api.call import Call
 from runtime.api.chat import prepare_chat
 from runtime.api.completions import prepare_completion
+from runtime.api.cors import allow_origins
 from runtime.api.fields import require_tokenizer
 from runtime.api.generate import answer_generate, prepare_generate
 from runtime.api.json_errors import PromptTooLong, error_body, errors_as_json, json_response
 from runtime.api.keys import require_keys
 from runtime.api.messages import answer_count_tokens, prepare_message
+from runtime.api.observation import observe_calls
 from runtime.api.operations import Operations
 from runtime.api.responses import prepare_response
 from runtime.api.responses_output import overflow_events
 from runtime.api.sse import DATA_EVENTS, NAMED_EVENTS, Framing
 from runtime.api.tokens import answer_detokenize, answer_tokenize
 from runtime.errors import RequestError
+from runtime.frontend.call_record import note_refusal
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.generation import Job
+from runtime.frontend.metrics import HttpCounts
 from runtime.systemone.gateway import decide
 from runtime.systemone.schema import SchemaError
 
@@ -58,7 +62,8 @@ def build_probe_app(problem: Callable[[], str | None]) -> web.Application:
 
 
 def build_app(front_end: FrontEnd) -> web.Application:
-    app, operations = build_probe_app(lambda: front_end.problem), Operations(front_end)
+    app, counts = build_probe_app(lambda: front_end.problem), HttpCounts()
+    operations = Operations(front_end, counts)
 
     def generate(prepare: Prepare, framing: Framing = DATA_EVENTS) -> Handler:
         return partial(_generate, front_end, prepare, framing)
@@ -83,6 +88,9 @@ def build_app(front_end: FrontEnd) -> web.Application:
     )
     flags, admin_paths = front_end.flags, {route.path for route in operations.changes()}
     open_paths = {*PROBES, "/metrics"}
+    observe_calls(app, front_end, counts, polled={*open_paths, "/get_load", "/v1/loads"})
+    if flags.allowed_origins:
+        allow_origins(app, flags.allowed_origins)
     app.middlewares.append(
         require_keys(flags.api_key, flags.admin_api_key, open_paths, admin_paths)
     )
@@ -133,6 +141,7 @@ async def _respond(front_end: FrontEnd, request: web.Request) -> web.StreamRespo
         client = request.headers.get("originator") or request.headers.get(hdrs.USER_AGENT, "")
         if not (client.lower().startswith("codex") and (await read_json(request)).get("stream")):
             raise
+        note_refusal(error)
         events = map(NAMED_EVENTS.encode, overflow_events(error, front_end.model_name))
         return web.Response(body=b"".join(events), content_type="text/event-stream")
 

@@ -9,6 +9,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from runtime.errors import RequestError
+from runtime.frontend.call_record import note_refusal
 
 logger = logging.getLogger(__name__)
 ANTHROPIC_PATH = "/v1/messages"
@@ -60,5 +61,6 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     except Exception:
         logger.exception("A request to %r failed", request.path)
         error = RequestError("internal error; the server's log has the cause", status=500)
+    note_refusal(error)
     shape = anthropic_error_body if request.path.startswith(ANTHROPIC_PATH) else error_body
     return json_response(shape(error), error.status)

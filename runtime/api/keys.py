@@ -6,6 +6,7 @@ from collections.abc import Container
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler, Middleware
 
+from runtime.api.observation import route_of
 from runtime.errors import RequestError
 
 
@@ -19,9 +20,7 @@ def require_keys(
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Use the matched route's path, so that respelling a URL cannot bypass the check.
-        resource = request.match_info.route.resource
-        path = resource.canonical if resource else ""
+        path = route_of(request)  # Respelling a URL cannot bypass a check of the matched route.
         if path in admin_paths and admin_key:
             if not _bears(request, admin_key):
                 status = 403 if _bears(request, api_key) else 401

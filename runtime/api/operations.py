@@ -14,6 +14,7 @@ from runtime.api.fields import parse_fields
 from runtime.api.json_errors import json_response
 from runtime.errors import RequestError
 from runtime.frontend.front_end import FrontEnd
+from runtime.frontend.metrics import HttpCounts
 from runtime.frontend.server_info import describe_groups
 
 
@@ -23,8 +24,9 @@ class _AbortBody(msgspec.Struct):
 
 
 class Operations:
-    def __init__(self, front_end: FrontEnd) -> None:
+    def __init__(self, front_end: FrontEnd, http_counts: HttpCounts) -> None:
         self._front_end = front_end
+        self._http_counts = http_counts
         self._created = int(time.time())
 
     def descriptions(self) -> list[web.RouteDef]:
@@ -89,7 +91,8 @@ class Operations:
         return json_response(loads)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        body = self._front_end.require_ready().metrics.render(await self._recent_states())
+        metrics = self._front_end.require_ready().metrics
+        body = metrics.render(await self._recent_states(), self._http_counts)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _server_info(self, _: web.Request) -> web.Response:

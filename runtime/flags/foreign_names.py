@@ -200,7 +200,7 @@ REFUSED = """
     uno-lora-path uocr-doc-split uocr-max-page-tokens watermark-algorithm watermark-config
     weight-cache-socket weight-cache-timeout weight-cache-transport
 """
-REFUSED += "enable-priority-scheduling log-requests"
+REFUSED += "enable-priority-scheduling"
 
 # What to do instead of a refused flag.
 ADVICE = {

@@ -131,6 +131,38 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         type=values.seconds,
         default=300,
     )
+    add(
+        "--allowed-origins",
+        "the origins whose web pages may call the server; unset is none",
+        type=values.origin,
+        nargs="+",
+        metavar="ORIGIN",
+    )
+
+    add = group("request logs and traces")
+    add("--log-requests", "write a line for each HTTP call")
+    add(
+        "--log-requests-level",
+        "1 adds sampling settings, 2 the start and end of each text, and 3 whole texts",
+        type=int,
+        choices=range(4),
+        default=2,
+    )
+    add("--log-requests-format", "a line's form", choices=["text", "json"], default="text")
+    add(
+        "--log-requests-target",
+        "stdout, or folders for a file",
+        nargs="+",
+        default=["stdout"],
+        metavar="TARGET",
+    )
+    add("--enable-trace", "export OpenTelemetry spans; it needs the tracing extra")
+    add(
+        "--otlp-traces-endpoint",
+        "the collector's HOST:PORT or URL",
+        default="localhost:4317",
+        metavar="ADDRESS",
+    )
 
     add = group("capacity")
     add(

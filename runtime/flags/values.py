@@ -53,6 +53,13 @@ def _is_address(text: str) -> bool:
 
 address = checked(str, "HOST:PORT, as the other nodes reach it", _is_address)
 
+# As browsers write an origin: in lower case, with no slash at the end.
+origin = checked(
+    lambda text: text.lower().removesuffix("/"),
+    "* or an origin, such as https://chat.example.com",
+    lambda text: bool(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", text)),
+)
+
 
 def gpu_ids(text: str) -> list[int]:
     return [index(part) for part in text.split(",")]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from runtime.errors import RequestError
+from runtime.frontend.call_record import note_job
 from runtime.frontend.generation import Finish, Generation, Job
 from runtime.frontend.limits import RequestLimits
 from runtime.frontend.metrics import Metrics
@@ -15,7 +16,7 @@ from runtime.frontend.queue_limit import QueueLimit, prompts_of
 from runtime.frontend.rank_link import RankLink
 from runtime.frontend.request import GenerationRequest
 from runtime.frontend.routing import Router
-from runtime.messages import Abort, GrammarFailed, NewTokens, Submit, Vocabulary
+from runtime.messages import Abort, Admitted, GrammarFailed, Output, Submit, Vocabulary
 from runtime.text.stream import TextStream
 from runtime.text.tokenizer import Tokenizer
 
@@ -60,6 +61,7 @@ class Dispatcher:
         self._router.accept(routes)
         self._next_id += sum(request.choices for request in requests)
         job, by_group = Job(), defaultdict[int, Submit](lambda: Submit([]))
+        note_job(job)
         for request, spec, route in zip(requests, specs, routes, strict=True):
             by_group[route.group].requests.append((spec, request.choices))
             if request.grammar is not None and spec.grammar is not None:
@@ -98,7 +100,7 @@ class Dispatcher:
         self._router.forget()
         await self.link.get_status(flush_cache=True)
 
-    def receive(self, message: NewTokens | GrammarFailed) -> None:
+    def receive(self, message: Output) -> None:
         if isinstance(message, GrammarFailed):
             if (failed := self.live.get(message.request_id)) and failed.request.grammar:
                 problem = f"the grammar gave up: {message.cause.partition(chr(10))[0]:.500}"
@@ -106,12 +108,19 @@ class Dispatcher:
                 self._abort(failed.job.generations, Finish("abort", error=error))
             return
         now = time.monotonic()
+        if isinstance(message, Admitted):
+            for admitted in filter(None, map(self.live.get, message.request_ids)):
+                if admitted.admitted_at is None:  # It is admitted again after a preemption.
+                    admitted.admitted_at = now
+                    self.metrics.count_admission(admitted, now)
+            return
         self.metrics.count_step(message.group, len(message.progress), now)
         for progress in message.progress:
             if (generation := self.live.get(progress.request_id)) is None:
                 continue
             finish = generation.add(progress)
             self.metrics.count_token(generation, now)
+            generation.mark_token(now)
             if finish and progress.finish:
                 self._end(generation, finish)
             elif finish:  # A stop string matched. The scheduler sees no text, so it must be told.

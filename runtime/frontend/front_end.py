@@ -26,7 +26,7 @@ from runtime.frontend.routing import Router
 from runtime.frontend.server_info import describe_server
 from runtime.frontend.watchdog import TICK_SECONDS, Watchdog
 from runtime.grammar.builders import GrammarBuilders
-from runtime.messages import GrammarFailed, NewTokens, RankOptions, Ready
+from runtime.messages import Output, RankOptions, Ready
 from runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -166,10 +166,10 @@ class FrontEnd:
             caps_calls=self.caps_calls,
         )
         router = Router(page_counts, config.limits)
-        metrics = Metrics(self.model_name, config.topology, start_up_seconds)
+        metrics = Metrics(self.model_name, config, ready, start_up_seconds)
         return Dispatcher(link, router, limits, tokenizer, metrics, self.flags.random_seed)
 
-    def _deliver(self, output: NewTokens | GrammarFailed) -> None:
+    def _deliver(self, output: Output) -> None:
         dispatcher = self.require_ready()
         try:
             dispatcher.receive(output)

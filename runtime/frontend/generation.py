@@ -12,6 +12,14 @@ from runtime.frontend.routing import Route
 from runtime.text.stream import TextStream
 from scheduler.requests import Progress, TokenLogprobs
 
+STAGES = ("queue", "prefill", "decode")
+
+
+class Stage(NamedTuple):
+    name: str
+    start: float  # On the clock of `time.monotonic`.
+    end: float
+
 
 class Finish(NamedTuple):
     kind: Literal["stop", "length", "abort"]
@@ -45,6 +53,8 @@ class Generation:
         self.preemptions = 0
         self.verifications = 0
         self.verified_tokens = 0
+        self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
         self.last_token_at: float | None = None
         self.seconds = 0.0
         self._text = text
@@ -82,6 +92,15 @@ class Generation:
             return None
         return Finish(progress.finish, token_id if progress.finish == "stop" else None)
 
+    def mark_token(self, now: float) -> None:
+        self.first_token_at, self.last_token_at = self.first_token_at or now, now
+
+    def stages(self) -> list[Stage]:
+        """The stages that an ended generation reached."""
+        starts = self.job.started, self.admitted_at, self.first_token_at
+        times = [*filter(None, starts), self.job.started + self.seconds]
+        return [Stage(*stage) for stage in zip(STAGES, times, times[1:], strict=False)]
+
     def end(self, finish: Finish) -> None:
         if self._text is not None:
             self.pieces.append(self._text.flush())
@@ -108,7 +127,7 @@ class Job:
         self._changed: OrderedDict[Generation, None] = OrderedDict()
         self._change = asyncio.Event()
         self._all_ended = asyncio.Event()
-        self._error: RequestError | None = None
+        self.error: RequestError | None = None
 
     def mark_changed(self, generation: Generation) -> None:
         self._changed[generation] = None
@@ -116,7 +135,7 @@ class Job:
 
     def mark_ended(self, generation: Generation) -> None:
         self.mark_changed(generation)
-        self._error = self._error or (generation.finish and generation.finish.error)
+        self.error = self.error or (generation.finish and generation.finish.error)
         self.ended += 1
         if self.ended == len(self.generations):
             self._all_ended.set()
@@ -131,19 +150,19 @@ class Job:
     async def begin(self) -> None:
         """Wait for the first token."""
         await self._change.wait()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     async def wait(self) -> None:
         await self._all_ended.wait()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     async def changes(self) -> AsyncIterator[Generation]:
         """Yield each generation when it grows or ends. Read it before the next `await`."""
         while self._changed or not self._all_ended.is_set():
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             if self._changed:
                 generation, _ = self._changed.popitem(last=False)
                 yield generation

@@ -23,6 +23,8 @@ SHORTEST_SECRET = 16
 NODE_FLAGS = (
     *("node_rank", "host", "port", "log_level", "config", "time_collectives", "ignored_flags"),
     *("dist_init_addr", "dist_secret_file", "dist_timeout", *KEY_FLAGS),
+    *("log_requests", "log_requests_level", "log_requests_format", "log_requests_target"),
+    *("allowed_origins", "enable_trace", "otlp_traces_endpoint"),
 )
 
 

@@ -21,10 +21,9 @@ from runtime.messages import (
     Failed,
     Fetched,
     GetStatus,
-    GrammarFailed,
     Heartbeat,
     Hello,
-    NewTokens,
+    Output,
     Profile,
     Profiled,
     RankOptions,
@@ -52,7 +51,7 @@ class RankLink:
         watchdog: Watchdog,
         on_failure: Callable[[str], None],
     ) -> None:
-        self.on_output: Callable[[NewTokens | GrammarFailed], None] = lambda _: None
+        self.on_output: Callable[[Output], None] = lambda _: None
         self.locations: list[RankLocation] = []
         self.peers: list[Hello] = []
         self._config = config
@@ -179,7 +178,7 @@ class RankLink:
         self._on_failure(f"a message from a rank was lost to {type(error).__name__}: {error}")
 
     def _handle(self, message: ToFrontEnd) -> None:
-        if isinstance(message, NewTokens | GrammarFailed):
+        if isinstance(message, Output):
             self.on_output(message)
         elif isinstance(message, Heartbeat):
             self._watchdog.hear(message)

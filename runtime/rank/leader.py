@@ -15,6 +15,7 @@ from model_executor.sampling.readback import PendingResult
 from runtime.grammar.matchers import Matchers
 from runtime.messages import (
     Abort,
+    Admitted,
     Compiled,
     GetStatus,
     GrammarFailed,
@@ -74,6 +75,8 @@ class Leader:
         for message in self._inbox.drain():
             self._handle(message)
         plan = scheduler.schedule(self._delay.holds, self._speculation.is_on)
+        if plan and plan.admissions:
+            self._front_end.send(Admitted(scheduler.last_admitted(len(plan.admissions))))
         # A group that holds its prefill takes the step even if idle, since only steps end the hold.
         is_due = (
             plan or agreement.peer_is_waiting() or (self._delay.holds and scheduler.has_prefill)

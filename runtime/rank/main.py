@@ -60,7 +60,8 @@ def main(rank: int, contact: Contact) -> None:
             gc.freeze()  # Keeps a full collection from walking all of torch's objects in mid-step.
             plans, flags = list(executor.plans.values()), executor.resolved_flags()
             limits = executor.config.limits
-            front_end.send(Ready(rank, page_count, limits, flags, plans, collectives))
+            free = torch.cuda.mem_get_info()[0] if executor.config.device == "cuda" else 0
+            front_end.send(Ready(rank, page_count, limits, flags, plans, collectives, free))
             channels = RankChannels(rank, network, inbox, agreement, front_end, heartbeat)
             role = (
                 Follower(channels, executor)

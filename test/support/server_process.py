@@ -23,12 +23,13 @@ class Client:
     def __init__(self, url, key=None):
         self.url, self.key = url, key
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=(), method=None):
         """A POST if there is a body. Bytes go as they are."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-            request = urllib.request.Request(self.url + path, data, headers)
+            key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+            headers = key | dict(headers)
+            request = urllib.request.Request(self.url + path, data, headers, method=method)
             return urllib.request.urlopen(request, timeout=300)
         except urllib.error.HTTPError as response:
             return response

@@ -3,6 +3,7 @@
 import gzip
 import json
 import urllib.request
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -39,6 +40,14 @@ def scrape(server):
     return totals, samples
 
 
+def labelled(samples, name, *labels):
+    totals = Counter()
+    for one in samples:
+        if one.name == f"sglang:{name}":
+            totals[tuple(one.labels[label] for label in labels)] += one.value
+    return totals
+
+
 def test_replicas_each_give_right_results(server, talker):
     prompts = random_prompts(5, 30, 17, 9)
     results = generate(server, prompts, 8)
@@ -65,7 +74,7 @@ def test_each_route_takes_the_keys_that_it_should(server, path, statuses):
 
 
 def test_metrics_count_what_was_served(server):
-    before, _ = scrape(server)
+    before, earlier = scrape(server)
     for _ in range(2):
         server.generate(input_ids=[3] * 40, sampling_params=greedy(5))
     after, samples = scrape(server)
@@ -77,15 +86,75 @@ def test_metrics_count_what_was_served(server):
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
+        "queue_time_seconds_count": 2,
+        "per_stage_req_latency_seconds_count": 6,
+        "prompt_tokens_histogram_sum": 80,
+        "uncached_prompt_tokens_histogram_sum": 48,
+        "generation_tokens_histogram_sum": 10,
+        "kv_evictable_tokens": 32,
+        "kv_available_tokens": -32,
     }
-    grown = {name: after[name] - before[name] for name in after}
+    grown = {name: after[name] - before.get(name, 0) for name in after}
     assert {name: grown[f"sglang:{name}"] for name in expected} == expected
     # Eight decodes of one row in a bucket of 2, and 8 uncached prompt tokens in a bucket of 16.
     names = ("replays", "eager_steps", "real_rows", "padded_rows")
     assert [grown[f"lockstep:graph_{name}_total"] for name in names] == [9, 1, 16, 32]
+    stages = grown["sglang:per_stage_req_latency_seconds_sum"]
+    assert stages == pytest.approx(grown["sglang:e2e_request_latency_seconds_sum"])
+    passes = labelled(samples, "cuda_graph_passes_total", "mode")
+    passes.subtract(labelled(earlier, "cuda_graph_passes_total", "mode"))
+    assert +passes == {("decode_cuda_graph",): 8, ("prefill_cuda_graph",): 1, ("prefill_none",): 1}
+    pages = str(server.call("/server_info")["max_total_num_tokens"] // 16)
+    assert labelled(samples, "cache_config_info", "page_size", "num_pages") == {("16", pages): 2}
     assert after["sglang:gen_throughput"] > 0 < after["sglang:cache_hit_rate"]
     running = [one.labels for one in samples if one.name == "sglang:num_running_reqs"]
     assert [(own["tp_rank"], own["dp_rank"]) for own in running] == [("0", "0"), ("0", "1")]
+
+
+def test_http_calls_are_counted_by_their_routes_pattern(server):
+    def responses():
+        return labelled(scrape(server)[1], "http_responses_total", "endpoint", "status_code")
+
+    before = responses()
+    for path in ("/v1/models/a", "/v1/models/b", "/nowhere"):
+        server.open(path).close()
+    Client(server.url).open("/generate", {}).close()
+    assert responses() - before == {
+        ("/v1/models/{name}", "404"): 2,
+        ("unmatched", "404"): 1,
+        ("/generate", "401"): 1,
+        ("/metrics", "200"): 1,
+    }
+
+
+def test_a_routers_field_or_header_pins_a_group(server):
+    body = {"input_ids": [1], "sampling_params": greedy(1)}
+    for rank in (1, 1, 0, 0):
+        assert server.generate(**body, data_parallel_rank=rank)["meta_info"]["dp_rank"] == rank
+        with server.open("/generate", body, {"X-Data-Parallel-Rank": rank}) as response:
+            assert json.load(response)["meta_info"]["dp_rank"] == rank
+    assert server.open("/generate", body, {"X-Data-Parallel-Rank": "one"}).status == 400
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "max_tokens": 1}
+    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
+        with server.open(path, chat | {"data_parallel_rank": 2}) as response:
+            assert "must be below 2" in json.load(response)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": f"{NAME}:sql"},
+        {"return_prompt_token_ids": True},
+        {"return_meta_info": True},
+        {"return_sampling_mask": True},
+        {"max_thinking_tokens": 5},
+    ],
+)
+def test_a_field_that_would_not_be_honoured_is_refused(server, fields):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model": "llama:8b"}
+    server.call("/v1/chat/completions", chat)
+    with server.open("/v1/chat/completions", chat | fields) as response:
+        assert [json.load(response)["error"]["param"]] == [*fields]
 
 
 def test_a_full_queue_refuses_the_excess_before_streaming(server):
@@ -99,7 +168,12 @@ def test_a_full_queue_refuses_the_excess_before_streaming(server):
 
     within_seconds(60, lambda: loads("num_running_reqs") == [2, 2])
     assert sum(loads("num_waiting_reqs")) == 4 and all(loads("num_total_tokens"))
-    assert scrape(server)[0]["sglang:token_usage"] > 0
+    polled = server.call("/get_load")
+    assert [load["dp_rank"] for load in polled] == [0, 1]
+    assert sum(load["num_reqs"] for load in polled) == 8
+    assert all(load["num_tokens"] > load["num_waiting_reqs"] for load in polled)
+    totals, _ = scrape(server)
+    assert totals["sglang:token_usage"] > 0 and totals["sglang:utilization"] == 2
     for response in responses:
         response.close()
     within_seconds(60, lambda: is_clean(server.call("/server_info")))
