@@ -1,33 +1,19 @@
 """Ray runs only where it can reach nothing but loopback, and where it cannot outlive the test."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from isolation import run_isolated
 
 from launch.ray_actors import ranks_per_bundle
-
-# Ray's dashboard would otherwise look for cloud metadata addresses.
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "--pid",
-    "--mount-proc",
-    "--fork",
-    "--kill-child",
-]
 
 
 @pytest.mark.parametrize(
     "name", ["on_a_ray_cluster.py", pytest.param("on_a_ray_gpu.py", marks=pytest.mark.gpu)]
 )
 def test_a_real_cluster(name):
-    cases = Path(__file__).with_name(name)
-    command = [*ISOLATED, "sh", "-c", '"$@"', "init", sys.executable, "-m", "pytest", "-x", cases]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    # Ray's dashboard would otherwise look for cloud metadata addresses.
+    run_isolated(Path(__file__).with_name(name))
 
 
 @pytest.mark.parametrize(

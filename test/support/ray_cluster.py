@@ -1,19 +1,15 @@
 """Starting Ray inside the namespaces that `test_ray.py` makes, with a home of its own."""
 
-import fcntl
 import os
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
+from isolation import raise_loopback
 
 START = ["ray", "start", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 def run(*command, check=True, **variables):
@@ -25,9 +21,7 @@ def run(*command, check=True, **variables):
 
 @contextmanager
 def isolated_home():
-    assert not any(link.isup for link in psutil.net_if_stats().values()), "run test_ray.py instead"
-    with socket.socket() as control:
-        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
+    raise_loopback()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

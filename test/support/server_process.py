@@ -28,7 +28,7 @@ class Client:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
             key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-            headers = key | dict(headers)
+            headers = {"Content-Type": "application/json"} | key | dict(headers)
             request = urllib.request.Request(self.url + path, data, headers, method=method)
             return urllib.request.urlopen(request, timeout=300)
         except urllib.error.HTTPError as response:
