@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,11 @@ from scheduler.step_plan import PrefillChunk
 class PlacedChunk(NamedTuple):
     chunk: PrefillChunk
     first_token: int  # Its index among the step's tokens.
+
+
+def place(chunks: Sequence[PrefillChunk], first_token: int) -> list[PlacedChunk]:
+    firsts = accumulate((len(chunk.token_ids) for chunk in chunks), initial=first_token)
+    return list(map(PlacedChunk, chunks, firsts))
 
 
 class Tile(NamedTuple):

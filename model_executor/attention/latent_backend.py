@@ -44,11 +44,10 @@ class LatentPlan(NamedTuple):
 class LatentBackend(Backend):
     def __init__(self, spec: LatentAttentionSpec, context: BackendContext) -> None:
         config, heads = context.config, len(spec.own_heads(context.placement.attention))
-        (cache,) = spec.paged_states(context.placement)
         self._context = context
         self._heads = HeadLayout(
             query_heads=heads,
-            cache=cache,
+            cache=spec.cache,
             dtype=context.dtype,
             scale=spec.scale,
             window=None,

@@ -67,6 +67,17 @@ class Query(NamedTuple):
 Attend = Callable[[Query, LayerCache, Tensor], None]
 
 
+class IndexQuery(NamedTuple):
+    """What a sparse layer's indexer scores the cached keys with."""
+
+    heads: Tensor  # [tokens, heads, dim]
+    weights: Tensor  # [tokens, heads]
+
+
+# score(query, cache, out) fills the rows of `out` for the tokens that it was planned for.
+Score = Callable[[IndexQuery, LayerCache, Tensor], None]
+
+
 class QueryTiles(NamedTuple):
     """Runs of consecutive tokens, each within one request. A run may be empty."""
 
@@ -199,6 +210,15 @@ class Kernels:
     convolve: Callable[[Tensor, Tensor, Tensor, SlotTokens, int, bool], Tensor]
     delta_by_token: Callable[[DeltaInputs, DeltaState, int | Tensor, Tensor], None]
     delta_by_block: Callable[[DeltaInputs, DeltaState, DeltaBlocks, Tensor], None]
+    # Sparse attention.
+    rope_and_store_index: Callable[
+        [Tensor, Tensor, Tokens, Tensor, LayerCache, Tensor, float, bool], None
+    ]
+    plan_index_scores: Callable[[QueryTiles, int], Score]
+    choose_keys: Callable[[Tensor, Tensor, Tensor, Tensor, int, Tensor], None]
+    # As `plan_paged_attention`, where tile t is token t alone, and has row t of a page table whose
+    # pages are single KV slots.
+    plan_chosen_attention: Callable[[QueryTiles, HeadLayout], Attend]
     # The request table, and sampling.
     prepare_tokens: Callable[
         [Tensor, Tensor, Tensor | None, Tensor, int, Tokens, Tensor | None], None

@@ -16,7 +16,7 @@ from model_executor.attention.latent_backend import KvChunk, LatentPlan
 from model_executor.batch import ForwardBatch, StepAttention
 from model_executor.kernels.interface import Attend, LayerCache, Query
 from model_executor.layers.context import BlockContext
-from model_executor.layers.linear import Linear, fused_linear, project_heads
+from model_executor.layers.linear import Linear, SplitLinear, project_heads
 from model_executor.specs.attention import EXPANDED_HEADS, LatentAttentionSpec
 
 # The inner norms use this whatever `rms_norm_eps` says, as in the published model code.
@@ -24,21 +24,27 @@ LATENT_NORM_EPS = 1e-6
 
 
 class LatentAttention:
-    def __init__(self, spec: LatentAttentionSpec, context: BlockContext) -> None:
+    def __init__(
+        self,
+        spec: LatentAttentionSpec,
+        context: BlockContext,
+        more_down: Sequence[str] = (),
+        more_up: Sequence[str] = (),
+    ) -> None:
+        """A subclass may add projections of the input, and of the query's latent, to the GEMMs."""
         parameters = context.parameters
         self._spec = spec.without_formats()
         self._context = context
-        (self._cache_index,) = context.cache_indices
+        self._cache_index = context.cache_indices[0]
         self._heads = heads = len(spec.own_heads(context.placement.attention))
 
         query_down = "self_attn.q_proj"
         if spec.query_rank is not None:
             query_down = "self_attn.q_a_proj"
             self._query_norm = parameters.tensor("self_attn.q_a_layernorm.weight")
-            self._query_up = Linear.of(parameters, "self_attn.q_b_proj")
-        down = query_down, "self_attn.kv_a_proj_with_mqa"
-        self._down = fused_linear(parameters, *down)
-        self._down_sizes = [parameters[f"{module}.weight"].own_shape[0] for module in down]
+            self._query_up = SplitLinear(parameters, "self_attn.q_b_proj", *more_up)
+        # The latent's projection is last, because it ends within a block of FP8 weights.
+        self._down = SplitLinear(parameters, query_down, *more_down, "self_attn.kv_a_proj_with_mqa")
         self._norm = parameters.tensor("self_attn.kv_a_layernorm.weight")
 
         # Each head's rows of the up-projection are those of its key, then those of its value.
@@ -55,29 +61,39 @@ class LatentAttention:
         self._out = Linear.of(parameters, "self_attn.o_proj")
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> LayerOutput:
+        (query,) = self._project(batch.exchange.gather_group(x), batch)
+        cache, attended = batch.caches[self._cache_index], self._new_output(query)
+        batch.breaks.eager(partial(self._attend, cache), query, attended)
+        return project_heads(self._out, attended, batch.exchange)
+
+    def _project(self, x: Tensor, batch: ForwardBatch) -> list[Tensor]:
+        """Store the latents. Returns the query, and the outputs of `more_down` and `more_up`."""
         spec, kernels = self._spec, self._context.kernels
-        x = batch.exchange.gather_group(x)
-        cache = batch.caches[self._cache_index]
-        query, latent = self._down(x).split(self._down_sizes, dim=1)
+        query, *more, latent = self._down(x)
         if spec.query_rank is not None:
-            query = self._query_up(kernels.rms_norm(query, self._query_norm, LATENT_NORM_EPS))
+            normed = kernels.rms_norm(query, self._query_norm, LATENT_NORM_EPS)
+            query, *more_up = self._query_up(normed)
+            more += more_up
         query = query.unflatten(1, (self._heads, -1))
         kernels.rope_and_store_latent(
             query[..., spec.nope_dim :],
             latent,
             batch.tokens,
             self._context.rotary.cos_sin,
-            cache,
+            batch.caches[self._cache_index],
             self._norm,
             LATENT_NORM_EPS,
             spec.interleaved_rope,
         )
-        attended = x.new_empty(len(x), self._heads, spec.value_dim)
-        batch.breaks.eager(partial(self._attend, cache), query, attended)
-        return project_heads(self._out, attended, batch.exchange)
+        return [query, *more]
+
+    def _new_output(self, query: Tensor) -> Tensor:
+        return query.new_empty(len(query), self._heads, self._spec.value_dim)
 
     def _attend(self, cache: LayerCache, step: StepAttention, query: Tensor, out: Tensor) -> None:
-        plan: LatentPlan = step[self._spec]
+        self._follow(step[self._spec], cache, query, out)
+
+    def _follow(self, plan: LatentPlan, cache: LayerCache, query: Tensor, out: Tensor) -> None:
         if count := plan.absorbed_tokens:
             self._attend_absorbed(query[:count], cache, out[:count], plan.absorbed)
         for tokens, attend in plan.extensions:

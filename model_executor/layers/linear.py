@@ -55,6 +55,17 @@ def fused_linear(parameters: ParameterSet, *modules: str) -> Linear | SideBySide
     return layers[0] if len(layers) == 1 else SideBySide(layers)
 
 
+class SplitLinear:
+    """Several layers over the same input, which are computed together and returned apart."""
+
+    def __init__(self, parameters: ParameterSet, *modules: str) -> None:
+        self._joined = fused_linear(parameters, *modules)
+        self._sizes = [parameters[f"{module}.weight"].own_shape[0] for module in modules]
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        return self._joined(x).split(self._sizes, dim=1)
+
+
 def project_heads(projection: Linear, attended: Tensor, exchange: RowExchange) -> LayerOutput:
     """A mixer's output, from this rank's heads' results, [tokens, heads, dim]."""
     x = attended.flatten(1)

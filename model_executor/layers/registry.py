@@ -7,6 +7,7 @@ from model_executor.attention.backend import Backend, BackendContext
 from model_executor.attention.delta_backend import DeltaBackend
 from model_executor.attention.latent_backend import LatentBackend
 from model_executor.attention.paged_backend import PagedBackend
+from model_executor.attention.sparse_backend import SparseBackend
 from model_executor.layers.attention import Attention
 from model_executor.layers.block_draft import DraftAttention, DraftBackend
 from model_executor.layers.context import Block, BlockContext
@@ -24,6 +25,7 @@ from model_executor.layers.latent_attention import LatentAttention
 from model_executor.layers.minimax import JointNormAttention
 from model_executor.layers.mlp import Mlp
 from model_executor.layers.qwen_next import GatedAttention, GatedSharedExperts
+from model_executor.layers.sparse_attention import SharedChoiceAttention, SparseAttention
 from model_executor.specs.attention import AttentionSpec, LatentAttentionSpec
 from model_executor.specs.block import BlockSpec
 from model_executor.specs.block_draft import DraftAttentionSpec
@@ -41,6 +43,7 @@ from model_executor.specs.inkling import InklingAttentionSpec, OutputConvolution
 from model_executor.specs.minimax import JointNormAttentionSpec
 from model_executor.specs.mlp import MlpSpec
 from model_executor.specs.qwen_next import GatedAttentionSpec, GatedSharedExpertsSpec
+from model_executor.specs.sparse_attention import SharedChoiceSpec, SparseAttentionSpec
 
 
 class BlockKind(NamedTuple):
@@ -53,6 +56,8 @@ class BlockKind(NamedTuple):
 BLOCK_KINDS: dict[type[BlockSpec], BlockKind] = {
     AttentionSpec: BlockKind(Attention, PagedBackend),
     LatentAttentionSpec: BlockKind(LatentAttention, LatentBackend),
+    SparseAttentionSpec: BlockKind(SparseAttention, SparseBackend),
+    SharedChoiceSpec: BlockKind(SharedChoiceAttention),
     InklingAttentionSpec: BlockKind(InklingAttention, PagedBackend),
     JointNormAttentionSpec: BlockKind(JointNormAttention, PagedBackend),
     GatedAttentionSpec: BlockKind(GatedAttention, PagedBackend),

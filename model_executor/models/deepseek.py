@@ -1,8 +1,8 @@
-"""DeepSeek-V2 and V3: latent attention, shared experts and grouped routing."""
+"""DeepSeek-V2, V3 and V3.2: latent attention, shared experts and grouped routing."""
 
 from typing import Literal
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from model_executor.models.base import Count, DecoderConfig
 from model_executor.models.mtp import with_mtp_layers
@@ -10,6 +10,7 @@ from model_executor.specs.attention import LatentAttentionSpec
 from model_executor.specs.experts import ExpertsSpec, Routing
 from model_executor.specs.mlp import MlpSpec
 from model_executor.specs.model import LayerSpec, ModelSpec
+from model_executor.specs.sparse_attention import Indexer, SparseAttentionSpec
 
 
 class SharedExpertsConfig(DecoderConfig, kw_only=True):
@@ -62,12 +63,15 @@ class DeepseekConfig(SharedExpertsConfig, kw_only=True):
         return self.qk_rope_head_dim
 
     def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.latent_attention(index), self.mlp(index))
+
+    def latent_attention(self, index: int) -> LatentAttentionSpec:
         if self.attention_bias or self.mlp_bias:
             raise ValueError("attention_bias and mlp_bias are not supported with latent attention")
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
         if self.rope.kind != "default" and self.rope.mscale_all_dim:
             scale *= self.rope.yarn_gain(self.rope.mscale_all_dim) ** 2
-        attention = LatentAttentionSpec(
+        return LatentAttentionSpec(
             query_heads=self.num_attention_heads,
             query_rank=self.q_lora_rank,
             latent_dim=self.kv_lora_rank,
@@ -77,7 +81,6 @@ class DeepseekConfig(SharedExpertsConfig, kw_only=True):
             scale=scale,
             interleaved_rope=self.rope_interleave,
         )
-        return LayerSpec(attention, self.mlp(index))
 
 
 class DeepseekV2Config(DeepseekConfig, kw_only=True):
@@ -104,3 +107,31 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True):
     def describe(self) -> ModelSpec:
         layer, released = self.layer(self.num_hidden_layers), self.num_nextn_predict_layers
         return with_mtp_layers(super().describe(), layer, released, self.num_mtp_layers)
+
+
+class ListedMlpsConfig(DeepseekV3Config, kw_only=True):
+    """V3, for the later families that may list which layers are dense."""
+
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def is_dense(self, index: int) -> bool:
+        if (kinds := self.mlp_layer_types) is None:
+            return super().is_dense(index)
+        if len(kinds) != self.num_hidden_layers:
+            raise ValueError("mlp_layer_types does not have num_hidden_layers entries")
+        return index < len(kinds) and kinds[index] == "dense"  # The MTP layer has experts.
+
+
+class DeepseekV32Config(ListedMlpsConfig, kw_only=True):
+    q_lora_rank: Count
+    index_n_heads: Count = 64
+    index_head_dim: Count = 128
+    index_topk: Count = 2048
+    first_k_dense_replace: int = 3
+    indexer_rope_interleave: bool = False
+
+    def latent_attention(self, index: int) -> LatentAttentionSpec:
+        indexer = Indexer(
+            self.index_n_heads, self.index_head_dim, self.index_topk, self.indexer_rope_interleave
+        )
+        return SparseAttentionSpec(**asdict(super().latent_attention(index)), indexer=indexer)

@@ -1,13 +1,17 @@
-"""GLM-4.5 to 4.7, and GLM-4.7-Flash. All have DeepSeek-V3's experts and MTP layer."""
+"""GLM-4.5 to 4.7, GLM-4.7-Flash and GLM-5. All have DeepSeek-V3's experts and MTP layer."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from msgspec.structs import replace
+from msgspec import Meta
+from msgspec.structs import asdict, replace
 
-from model_executor.models.deepseek import DeepseekV3Config, SharedExpertsConfig
+from model_executor.models.base import Count
+from model_executor.models.deepseek import DeepseekV32Config, ListedMlpsConfig, SharedExpertsConfig
 from model_executor.models.mtp import with_mtp_layers
 from model_executor.models.rope import Positive
+from model_executor.specs.attention import LatentAttentionSpec
 from model_executor.specs.model import LayerSpec, ModelSpec
+from model_executor.specs.sparse_attention import SharedChoiceSpec
 
 
 class Glm4MoeConfig(SharedExpertsConfig, kw_only=True):
@@ -28,14 +32,38 @@ class Glm4MoeConfig(SharedExpertsConfig, kw_only=True):
         return with_mtp_layers(super().describe(), layer, released, self.num_mtp_layers)
 
 
-class Glm4MoeLiteConfig(DeepseekV3Config, kw_only=True):
+class Glm4MoeLiteConfig(ListedMlpsConfig, kw_only=True):
     rms_norm_eps: Positive = 1e-5
     first_k_dense_replace: int = 1
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
-    def is_dense(self, index: int) -> bool:
-        if (kinds := self.mlp_layer_types) is None:
-            return super().is_dense(index)
-        if len(kinds) != self.num_hidden_layers:
-            raise ValueError("mlp_layer_types does not have num_hidden_layers entries")
-        return index < len(kinds) and kinds[index] == "dense"  # The MTP layer has experts.
+
+IndexerType = Literal["full", "shared"]
+
+
+class Glm5Config(DeepseekV32Config, kw_only=True):
+    """DeepSeek-V3.2, but that a "shared" layer has no indexer, and reuses the last one's choice."""
+
+    rms_norm_eps: Positive = 1e-5
+    index_n_heads: Count = 32
+    indexer_rope_interleave: bool = True
+    # The first of these that is given says which layers are shared.
+    indexer_types: list[IndexerType] | None = None
+    index_topk_pattern: Annotated[str, Meta(pattern="^[FS]+$")] | list[IndexerType] | None = None
+    index_topk_freq: int = 1
+    index_skip_topk_offset: int = 2
+
+    def latent_attention(self, index: int) -> LatentAttentionSpec:
+        attention = super().latent_attention(index)
+        if index == self.num_hidden_layers or self._has_indexer(index):  # The MTP layer has one.
+            return attention
+        if index == 0:
+            raise ValueError("the first layer must have an indexer, but its type is 'shared'")
+        return SharedChoiceSpec(**asdict(attention))
+
+    def _has_indexer(self, index: int) -> bool:
+        for key in ("indexer_types", "index_topk_pattern"):
+            if (kinds := getattr(self, key)) is not None:
+                if len(kinds) != self.num_hidden_layers:
+                    raise ValueError(f"{key} does not have num_hidden_layers entries")
+                return kinds[index] in ("full", "F")
+        return max(index - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1) == 0

@@ -37,10 +37,12 @@ class Family(Protocol):
 ARCHITECTURES: dict[str, type[Family]] = {
     "DeepseekV2ForCausalLM": deepseek.DeepseekV2Config,
     "DeepseekV3ForCausalLM": deepseek.DeepseekV3Config,
+    "DeepseekV32ForCausalLM": deepseek.DeepseekV32Config,
     "Gemma4ForCausalLM": gemma.Gemma4TextConfig,
     "Gemma4ForConditionalGeneration": gemma.Gemma4Config,
     "Glm4MoeForCausalLM": glm.Glm4MoeConfig,
     "Glm4MoeLiteForCausalLM": glm.Glm4MoeLiteConfig,
+    "GlmMoeDsaForCausalLM": glm.Glm5Config,
     "GraniteMoeForCausalLM": granite_moe.GraniteMoeConfig,
     "InklingForCausalLM": inkling.InklingTextConfig,
     "InklingForConditionalGeneration": inkling.InklingConfig,

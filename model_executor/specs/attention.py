@@ -112,8 +112,12 @@ class LatentAttentionSpec(BlockSpec, frozen=True):
             *self.row_linear("self_attn.o_proj", hidden, heads * self.value_dim, own_values),
         ]
 
+    @property
+    def cache(self) -> PagedState:
+        return PagedState(1, self.latent_dim + self.rope_dim, 0)
+
     def paged_states(self, placement: Placement) -> list[PagedState]:
-        return [PagedState(1, self.latent_dim + self.rope_dim, 0)]
+        return [self.cache]
 
     def activation_values(
         self, hidden: int, placement: Placement, tokens: int, gathered_rows: int

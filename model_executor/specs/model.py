@@ -25,11 +25,14 @@ from model_executor.specs.minimax import JointNormAttentionSpec
 from model_executor.specs.mlp import MlpSpec
 from model_executor.specs.parameters import Parameter, ParameterKind, WeightFormat, norm
 from model_executor.specs.qwen_next import GatedAttentionSpec, GatedSharedExpertsSpec
+from model_executor.specs.sparse_attention import SharedChoiceSpec, SparseAttentionSpec
 
 # Every kind of block. msgspec needs the union to decode the spec that is sent to the ranks.
 AnyBlockSpec = (
     AttentionSpec
     | LatentAttentionSpec
+    | SparseAttentionSpec
+    | SharedChoiceSpec
     | InklingAttentionSpec
     | JointNormAttentionSpec
     | GatedAttentionSpec

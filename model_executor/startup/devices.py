@@ -106,7 +106,7 @@ def check_gpu(config: ExecutorConfig, gpu_id: int) -> None:
             f"units, which {named} lacks: its compute capability is {capability}, "
             "and they begin at 8.9"
         )
-    kinds = {type(layer.mixer) for spec in specs for layer in spec.layers}
+    kinds = {kind for spec in specs for layer in spec.layers for kind in type(layer.mixer).mro()}
     for kind, (name, needed_kib) in FLOAT32_SHARED_KIB.items():
         if kind in kinds and config.dtype == "float32" and shared_kib < needed_kib:
             raise StartupError(

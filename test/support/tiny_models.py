@@ -48,6 +48,8 @@ DEEPSEEK = {
     "routed_scaling_factor": 1.5,
     "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
 }
+# With few index heads, many scores would tie at 0.
+INDEXED = DEEPSEEK | {"q_lora_rank": 48, "index_n_heads": 24, "index_head_dim": 16, "index_topk": 8}
 QWEN3_MOE = {
     "moe_intermediate_size": 32,
     "num_experts": 8,
@@ -158,6 +160,11 @@ FAMILIES = {
         | {"q_lora_rank": None, "n_shared_experts": 2, "topk_method": "group_limited_greedy"},
     ),
     "deepseek_v3": ("DeepseekV3", DEEPSEEK | {"q_lora_rank": 48, "n_shared_experts": 1}),
+    "deepseek_v32": ("DeepseekV32", INDEXED),
+    "glm5": (
+        "GlmMoeDsa",
+        INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
+    ),
     "qwen3_5": ("Qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
     "qwen3_5_moe": ("Qwen3_5Moe", QWEN3_5_MOE),
     "qwen3_next": ("Qwen3Next", QWEN3_5_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.fp8_matrix import Fp8Heads, Fp8Matrix
-from model_executor.kernels.interface import Attend, ExpertWeights, HeadLayout, QueryTiles
+from model_executor.kernels.interface import Attend, ExpertWeights, HeadLayout, QueryTiles, Score
 from model_executor.kernels.reference import (
     activation,
     experts,
     gates,
+    indexer,
     linear,
     paged_attention,
     routed_rows,
@@ -126,10 +127,18 @@ def _mix_routed(
         routed_rows.mix_routed(packed[own], expert_count, routing, weights, extra, out[own])
 
 
+def _one_token_each(tiles: QueryTiles) -> QueryTiles:
+    starts = torch.arange(int(tiles.starts[0]), int(tiles.starts[-1]) + 1)
+    return tiles._replace(starts=starts, width=1)
+
+
+def _plan_index_scores(tiles: QueryTiles, top_k: int) -> Score:
+    return indexer.plan_index_scores(_one_token_each(tiles), top_k)
+
+
 def _plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     if not tiles.bidirectional:  # A bidirectional tile is a whole canvas in any batch.
-        starts = torch.arange(int(tiles.starts[0]), int(tiles.starts[-1]) + 1)
-        tiles = tiles._replace(starts=starts, width=1)
+        tiles = _one_token_each(tiles)
     return paged_attention.plan_paged_attention(tiles, heads)
 
 
@@ -150,5 +159,6 @@ INVARIANT_KERNELS = replace(
     mix_experts=_mix_experts,
     pack_routed=_pack_routed,
     mix_routed=_mix_routed,
+    plan_index_scores=_plan_index_scores,
     plan_paged_attention=_plan_paged_attention,
 )

@@ -31,10 +31,10 @@ def rope_and_store(
     if cos_sin is not None:
         angles = cos_sin.index_select(0, tokens.positions)
         wide_query, wide_key = (
-            _rotate(x, angles, interleaved=False) for x in (wide_query, wide_key)
+            rotate(x, angles, interleaved=False) for x in (wide_query, wide_key)
         )
     query.copy_(wide_query)
-    _store(cache, tokens.kv_slots, wide_key, value)
+    store(cache, tokens.kv_slots, wide_key, value)
 
 
 def rope_and_store_latent(
@@ -53,13 +53,13 @@ def rope_and_store_latent(
     last are rotated. `cos_sin` is [positions, rope].
     """
     angles = cos_sin.index_select(0, tokens.positions)
-    query_rope.copy_(_rotate(query_rope.float(), angles, interleaved))
+    query_rope.copy_(rotate(query_rope.float(), angles, interleaved))
     head, tail = latent.float()[:, None].split([len(norm), query_rope.shape[-1]], dim=-1)
-    entry = torch.cat([rms_norm(head, norm, eps), _rotate(tail, angles, interleaved)], dim=-1)
-    _store(cache, tokens.kv_slots, entry)
+    entry = torch.cat([rms_norm(head, norm, eps), rotate(tail, angles, interleaved)], dim=-1)
+    store(cache, tokens.kv_slots, entry)
 
 
-def _rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     part, rest = heads.tensor_split([angles.shape[-1]], dim=-1)
     first, second = (part[..., 0::2], part[..., 1::2]) if interleaved else part.chunk(2, dim=-1)
@@ -68,7 +68,7 @@ def _rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([turned, rest], dim=-1)
 
 
-def _store(cache: LayerCache, kv_slots: Tensor, *entries: Tensor) -> None:
+def store(cache: LayerCache, kv_slots: Tensor, *entries: Tensor) -> None:
     """Write the keys, and any values, each [tokens, KV heads, dim], to their KV slots."""
     if kv_slots.min() < 0:
         raise IndexError("a negative slot would wrap around to a live page")

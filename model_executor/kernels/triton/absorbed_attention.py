@@ -5,6 +5,8 @@ of the step's keys. A share's programs read the same keys at once, so most find 
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,10 +75,14 @@ def _attend_absorbed(
 
 
 def suits(tiles: QueryTiles, heads: HeadLayout) -> bool:
+    return heads.page_size % SHORTEST_PIECE == 0 and suits_any_pages(tiles, heads)
+
+
+def suits_any_pages(tiles: QueryTiles, heads: HeadLayout) -> bool:
+    """Whether the warps that weigh and mix can serve, given a loader for the pages."""
     return (
         (heads.cache.key_dim, heads.tail_dim) == (LATENT.value + ROPE.value, ROPE.value)
         and heads.query_heads % ROWS.value == 0
-        and heads.page_size % SHORTEST_PIECE == 0
         and heads.dtype.itemsize == 2
         and not (heads.fp8_cache or heads.window or tiles.bidirectional)
         and tiles.starts.is_cuda  # Triton cannot interpret Gluon.
@@ -87,31 +93,47 @@ def suits(tiles: QueryTiles, heads: HeadLayout) -> bool:
 def plan_absorbed_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     if tiles.width > WIDEST_TILE:
         tiles = _one_token_each(tiles)
+    piece = math.gcd(heads.page_size, BLOCK_KEYS.value)
+
+    def inputs(query: Query, cache: LayerCache) -> dict[str, Any]:
+        assert query.tail is not None and query.bias is None
+        return {
+            "query": _boxes(query.main, ROWS.value, HALF.value),
+            "tail": _boxes(query.tail, ROWS.value, ROPE.value),
+            "keys": _boxes(cache.keys.squeeze(1), piece, STRIP.value),
+            "table_ptr": tiles.page_table,
+            "table_stride": tiles.page_table.stride(0),
+            "PAGE": heads.page_size,
+        }
+
+    return plan_launch(_attend_absorbed, inputs, tiles, heads)
+
+
+def plan_launch(
+    kernel: Any,
+    inputs: Callable[[Query, LayerCache], dict[str, Any]],
+    tiles: QueryTiles,
+    heads: HeadLayout,
+) -> Attend:
+    """`inputs` gives the arguments that only `kernel`'s loader reads."""
     tile_count, tile_rows = len(tiles.starts) - 1, tiles.width * heads.query_heads
     share_programs = tile_rows // ROWS.value
     shares = max(current_gpu().multiprocessors // share_programs, 1)
     plan = plan_shares(tiles, shares)
 
     def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
-        assert query.tail is not None and query.bias is None
         partials = out.new_empty(shares * 2, tile_rows, LATENT.value)
         log_sums = out.new_empty(shares * 2, tile_rows, dtype=torch.float32)
-        piece = math.gcd(heads.page_size, BLOCK_KEYS.value)
-        _attend_absorbed[(share_programs, shares)](
-            query=_boxes(query.main, ROWS.value, HALF.value),
-            tail=_boxes(query.tail, ROWS.value, ROPE.value),
-            keys=_boxes(cache.keys.squeeze(1), piece, STRIP.value),
+        kernel[(share_programs, shares)](
+            **inputs(query, cache),
             out=_boxes(out, ROWS.value, HALF.value),
             partials=_boxes(partials, ROWS.value, HALF.value),
             log_sums_ptr=log_sums,
             items_ptr=plan.items,
             spans_ptr=plan.spans,
             positions_ptr=tiles.positions,
-            table_ptr=tiles.page_table,
-            table_stride=tiles.page_table.stride(0),
             scale=heads.scale * LOG2_E.value,
             HEADS=heads.query_heads,
-            PAGE=heads.page_size,
             num_warps=4,
             maxnreg=STARTING_REGISTERS,
             **launch_options(overlap=True),

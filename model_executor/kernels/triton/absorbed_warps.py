@@ -54,7 +54,7 @@ MIXED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 
 
 @gluon.jit
-def _own_rows(HEADS: gl.constexpr):
+def own_rows(HEADS: gl.constexpr):
     """This program's token within a tile, and its first head."""
     return gl.program_id(0) // (HEADS // ROWS), gl.program_id(0) % (HEADS // ROWS) * ROWS
 
@@ -117,7 +117,7 @@ def load_items(
     ring, share, query, tail, keys, table_ptr, table_stride,
     HEADS: gl.constexpr, PAGE: gl.constexpr,
 ):  # fmt: skip
-    offset, head = _own_rows(HEADS)
+    offset, head = own_rows(HEADS)
     items_ptr, first_item, end_item = share
     turn = 0
     for index in range(first_item, end_item):
@@ -173,7 +173,7 @@ def weigh_items(
     # The registers have no room for these parts of the query.
     query_rope = gl.allocate_shared_memory(ring.ropes.dtype, [ROWS, ROPE], MATRIX)
     query_fourth = gl.allocate_shared_memory(ring.ropes.dtype, [ROWS, QUARTER], MATRIX)
-    offset, _ = _own_rows(HEADS)
+    offset, _ = own_rows(HEADS)
     items_ptr, first_item, end_item = share
     turn = 0
     for index in range(first_item, end_item):
@@ -220,7 +220,7 @@ def weigh_items(
 @gluon.jit
 def mix_items(ring, share, out, partials, HEADS: gl.constexpr, SIDE: gl.constexpr):
     BY_ROW: gl.constexpr = gl.SliceLayout(1, MIXED)
-    offset, head = _own_rows(HEADS)
+    offset, head = own_rows(HEADS)
     items_ptr, first_item, end_item = share
     turn = 0
     for index in range(first_item, end_item):

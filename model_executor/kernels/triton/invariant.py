@@ -15,6 +15,7 @@ from model_executor.kernels.triton import (
     activation,
     experts,
     fp8_linear,
+    index_scores,
     paged_attention,
     routed_rows,
 )
@@ -94,5 +95,7 @@ INVARIANT_TRITON_KERNELS = replace(
     mix_experts=partial(experts.mix_experts, uniform=True),
     mix_routed=partial(routed_rows.mix_routed, uniform=True),
     per_head=per_head,
+    plan_chosen_attention=partial(paged_attention.plan_paged_attention, uniform=True),
+    plan_index_scores=partial(index_scores.plan_index_scores, uniform=True),
     plan_paged_attention=partial(paged_attention.plan_paged_attention, uniform=True),
 )

@@ -13,7 +13,7 @@ HEAD_BLOCK = 16
 
 
 @triton.jit
-def _load_angles(cos_sin_ptr, position, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def load_angles(cos_sin_ptr, position, HALF: tl.constexpr, BLOCK: tl.constexpr):
     """One position's cosines and sines, each [1, BLOCK]."""
     pairs = tl.arange(0, BLOCK)
     cos = cos_sin_ptr + position * 2 * HALF + pairs
@@ -41,7 +41,7 @@ def _rope_and_store(
     kv_slot = tl.load(kv_slots_ptr + token).to(tl.int64)
     cos, sin = 1.0, 0.0
     if cos_sin_ptr is not None:
-        cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), TURNED, BLOCK)
+        cos, sin = load_angles(cos_sin_ptr, tl.load(positions_ptr + token), TURNED, BLOCK)
     columns, gap = pairs, HALF  # Each pair's first column, and the distance to its second.
     if TURNED < HALF:  # The other columns are paired among themselves, and turned by no angle.
         turns = pairs < TURNED
@@ -104,7 +104,7 @@ def rope_and_store(
 
 
 @triton.jit
-def _rotate_rows(
+def rotate_rows(
     source, target, present, cos, sin,
     HALF: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
@@ -140,11 +140,11 @@ def _rope_and_store_latent(
     """For one token, program 0 stores the latent, and each other rotates HEAD_BLOCK query heads."""
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
-    cos, sin = _load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
+    cos, sin = load_angles(cos_sin_ptr, tl.load(positions_ptr + token), HALF, BLOCK)
     if tl.program_id(1) > 0:
         heads = ((tl.program_id(1) - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
         query = query_ptr + token * QUERY_STRIDE + heads * HEAD_STRIDE
-        _rotate_rows(query, query, heads < HEADS, cos, sin, HALF, BLOCK, INTERLEAVED)
+        rotate_rows(query, query, heads < HEADS, cos, sin, HALF, BLOCK, INTERLEAVED)
     else:
         source = latent_ptr + token * LATENT_STRIDE
         entry = cache_ptr + tl.load(kv_slots_ptr + token).to(tl.int64) * (LATENT + 2 * HALF)
@@ -157,7 +157,7 @@ def _rope_and_store_latent(
             normed, cos, sin = normed * to_key, cos * to_key, sin * to_key
         tl.store(entry + columns, normed, columns < LATENT)
         tail = tl.full([1, 1], LATENT, tl.int32)
-        _rotate_rows(source + tail, entry + tail, tail > 0, cos, sin, HALF, BLOCK, INTERLEAVED)
+        rotate_rows(source + tail, entry + tail, tail > 0, cos, sin, HALF, BLOCK, INTERLEAVED)
 
 
 def rope_and_store_latent(

@@ -1,0 +1,141 @@
+"""Plans sparse MLA: each token's scores, its choice of keys, and its attention to those.
+
+Attention to chosen keys is paged attention in which each token is a request of its own, and its
+page table is the list of the KV slots that it chose. A prompt's first `top_k` tokens have nothing
+to choose between, so they may take MLA's expanded path.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from distributed.topology import round_up
+from model_executor.attention.backend import BackendContext, StepLayout
+from model_executor.attention.kv_chunks import PlacedChunk, place, plan_kv_chunks
+from model_executor.attention.latent_backend import LatentBackend, LatentPlan
+from model_executor.attention.latent_paths import absorbing_saves
+from model_executor.kernels.interface import Attend, IndexQuery, LayerCache, QueryTiles
+from model_executor.specs.attention import KV_CHUNK_KEYS
+from model_executor.specs.sparse_attention import MOST_SCORES, SparseAttentionSpec
+
+PART_TOKENS = 1024  # The most tokens that are scored, or absorbed, at once.
+# choose(query, cache) notes its tokens' choices, for the plan's `attends` to read.
+Choose = Callable[[IndexQuery, LayerCache], None]
+
+
+class SparsePlan(NamedTuple):
+    """Each function is for its slice of the step's tokens."""
+
+    choices: Sequence[tuple[slice, Choose]]
+    attends: Sequence[tuple[slice, Attend]]
+    dense: LatentPlan  # For the tokens that are in no slice.
+
+
+class _Run(NamedTuple):
+    """Consecutive tokens that choose their keys."""
+
+    tokens: range
+    tiles: Sequence[QueryTiles]
+    most_keys: int
+
+
+class SparseBackend(LatentBackend):
+    def __init__(self, spec: SparseAttentionSpec, context: BackendContext) -> None:
+        super().__init__(spec, context)
+        self._heads = self._heads._replace(page_size=1)
+        self._top_k = self.warm_up_prefix = spec.indexer.top_k
+        self._longest_row = round_up(context.config.limits.context_length, 16)
+
+    def plan(self, step: StepLayout) -> SparsePlan:  # type: ignore[override]
+        runs, dense = [_Run(range(step.tiled_tokens), step.tiles, self._longest_row)], []
+        for is_dense, group in groupby(self._pieces(step), key=lambda piece: piece[0]):
+            pieces = [placed for _, placed in group]
+            if is_dense:
+                dense += pieces
+            else:
+                runs.append(_chunk_run(pieces, step))
+        chosen = step.positions.new_empty(len(step.positions), self._top_k)
+        choices = [
+            (part, self._plan_choice(part, run, step, chosen[part]))
+            for run in runs
+            for part in _parts(run.tokens, min(PART_TOKENS, MOST_SCORES // run.most_keys or 1))
+        ]
+        attends = [
+            (part, self._plan_attention(step.positions[part], chosen[part]))
+            for tokens in _joined([run.tokens for run in runs])
+            for part in _parts(tokens, PART_TOKENS)
+        ]
+        kv_chunks = [self._kv_chunk(plan) for plan in plan_kv_chunks(dense, KV_CHUNK_KEYS)]
+        return SparsePlan(choices, attends, LatentPlan(0, (), (), kv_chunks))
+
+    def _pieces(self, step: StepLayout) -> Iterator[tuple[bool, PlacedChunk]]:
+        """The chunks, cut at position `top_k`, and whether each piece takes the expanded path."""
+
+        def could_expand(placed: PlacedChunk) -> bool:
+            return placed.chunk.end <= self._top_k and absorbing_saves(placed.chunk) <= 0
+
+        pieces = [
+            replace(chunk, start=chunk.start + own.start, token_ids=ids)
+            for chunk in step.chunks
+            for cut in [max(self._top_k - chunk.start, 0)]
+            for own in (slice(0, cut), slice(cut, None))
+            if (ids := chunk.token_ids[own])
+        ]
+        for could, group in groupby(place(pieces, step.tiled_tokens), key=could_expand):
+            run = list(group)
+            # A few tokens would not repay the launches for parting their neighbours.
+            is_long = 8 * sum(len(placed.chunk.token_ids) for placed in run) >= self._top_k
+            yield from ((could and is_long and not self._absorbs_prefill, one) for one in run)
+
+    def _plan_choice(self, part: slice, run: _Run, step: StepLayout, chosen: Tensor) -> Choose:
+        kernels, page_size = self._context.kernels, self._context.config.limits.page_size
+        count, all_tiles = len(chosen), run.tiles
+        indices, positions = step.request_indices, step.positions
+        if count < len(positions):
+            # Copies, since Triton would compile a variant for a slice that is not aligned.
+            indices, positions = indices[part].clone(), positions[part].clone()
+            all_tiles = [
+                QueryTiles((starts - part.start).clamp_(0, count), width, indices, positions, pages)
+                for starts, width, _, _, pages, _ in all_tiles
+            ]
+        scorers = [kernels.plan_index_scores(tiles, self._top_k) for tiles in all_tiles]
+        # The room does not depend on the lengths, so that warm-up meets the peak of memory.
+        room = max(min(count * self._longest_row, MOST_SCORES), run.most_keys)
+
+        def choose(query: IndexQuery, cache: LayerCache) -> None:
+            scratch = chosen.new_empty(room, dtype=torch.float32)
+            scores = scratch[: count * run.most_keys].view(count, -1)
+            for score in scorers:
+                score(query, cache, scores)
+            kernels.choose_keys(scores, indices, positions, step.page_table, page_size, chosen)
+
+        return choose
+
+    def _plan_attention(self, positions: Tensor, chosen: Tensor) -> Attend:
+        numbers = torch.arange(len(chosen) + 1, dtype=torch.int32, device=chosen.device)
+        tiles = QueryTiles(numbers, 1, numbers[:-1], positions.clamp(max=self._top_k - 1), chosen)
+        return self._context.kernels.plan_chosen_attention(tiles, self._heads)
+
+
+def _chunk_run(pieces: Sequence[PlacedChunk], step: StepLayout) -> _Run:
+    chunks, first = [placed.chunk for placed in pieces], pieces[0].first_token
+    tiles = step._replace(tiled_tokens=first, chunks=chunks).chunk_tiles()
+    tokens = range(first, first + sum(len(chunk.token_ids) for chunk in chunks))
+    return _Run(tokens, [tiles], round_up(max(chunk.end for chunk in chunks), 16))
+
+
+def _joined(spans: Sequence[range]) -> list[range]:
+    joined = [spans[0]]
+    for span in spans[1:]:
+        if joined[-1].stop == span.start:
+            span = range(joined.pop().start, span.stop)
+        joined.append(span)
+    return joined
+
+
+def _parts(tokens: range, size: int) -> list[slice]:
+    return [slice(start, min(start + size, tokens.stop)) for start in tokens[::size]]

@@ -1,0 +1,158 @@
+"""Each token's k best keys, exactly, with no sort and with lengths that only the device knows.
+
+One program serves a token. It bisects on the value of a score until k scores lie above, and then
+writes those out in order. Each probe counts a block of scores that it holds in registers.
+
+A longer row is first cut to a shortlist. The k-th largest of the maxima of a block's lanes is at
+most the row's k-th largest, and with four lanes for each choice, few other scores reach it. If too
+many do, as when most are equal, every probe reads the whole row.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.launching import await_inputs, launch_options
+
+LANES_PER_CHOICE = 4
+# A level is an int32 that is ordered as its score is. A NaN counts as an infinity.
+INFINITY = tl.constexpr(0x7F800000)
+ABSENT = tl.constexpr(-INFINITY.value - 1)
+
+
+@triton.jit
+def _load_levels(row_ptr, positions, present):
+    bits = tl.load(row_ptr + positions, present, 0.0).to(tl.int32, bitcast=True)
+    magnitudes = tl.minimum(bits & 0x7FFFFFFF, INFINITY)
+    return tl.where(present, tl.where(bits < 0, -magnitudes, magnitudes), ABSENT)
+
+
+@triton.jit
+def _load_block(row_ptr, start, length, BLOCK: tl.constexpr):
+    """A block's levels and positions. The load is masked by whole vectors, to stay vectorised."""
+    positions = start + tl.arange(0, BLOCK)
+    levels = _load_levels(row_ptr, positions, positions < tl.cdiv(length, 4) * 4)
+    return tl.where(positions < length, levels, ABSENT), positions
+
+
+@triton.jit
+def _bisect(levels, row_ptr, length, low, high, TOP_K: tl.constexpr, ENOUGH: tl.constexpr):
+    """Narrow [low, high) around the k-th largest of `levels` and of the row's later blocks.
+
+    At least k levels always reach `low`, and fewer reach `high`. It stops once at most ENOUGH reach
+    `low`, or the range holds one level. It also returns how many reach `high`.
+    """
+    BLOCK: tl.constexpr = levels.shape[0]
+    from_low, from_high = ENOUGH + 1, 0
+    while (from_low > ENOUGH) & (low + 1 < high):
+        middle = (low & high) + ((low ^ high) >> 1)  # Their mean, with no overflow.
+        reached = (levels >= middle).to(tl.int32)
+        for start in range(BLOCK, length, BLOCK):
+            reached += (_load_block(row_ptr, start, length, BLOCK)[0] >= middle).to(tl.int32)
+        count = tl.sum(reached)
+        if count >= TOP_K:
+            low, from_low = middle, count
+        else:
+            high, from_high = middle, count
+    return low, high, from_high
+
+
+@triton.jit
+def _shortlist(row_ptr, length, list_ptr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    """List the positions that may be chosen, if they fit. Returns their count and level range."""
+    maxima = tl.full([BLOCK], ABSENT, tl.int32)
+    for start in tl.range(0, length, BLOCK, loop_unroll_factor=2):
+        maxima = tl.maximum(maxima, _load_block(row_ptr, start, length, BLOCK)[0])
+    high = tl.max(maxima) + 1
+    low = _bisect(maxima, row_ptr, 0, tl.cast(-INFINITY, tl.int32), high, TOP_K, TOP_K * 3 // 2)[0]
+    count = 0
+    for start in range(0, length, BLOCK):
+        levels, positions = _load_block(row_ptr, start, length, BLOCK)
+        listed = (levels >= low).to(tl.int32)
+        places = count + tl.cumsum(listed, 0) - 1
+        tl.store(list_ptr + places, positions, (listed > 0) & (places < BLOCK))
+        count += tl.sum(listed)
+    tl.debug_barrier()  # Other threads read the list.
+    return count, low, high
+
+
+@triton.jit
+def _store_slots(targets, pages_ptr, positions, present, PAGE: tl.constexpr):
+    pages = tl.load(pages_ptr + positions // PAGE, present, 0)
+    tl.store(targets, pages * PAGE + positions % PAGE, present)
+
+
+@triton.jit
+def _take(levels, positions, low, high, ties_left, out_ptr, pages_ptr, PAGE: tl.constexpr):
+    """Write the keys from `high` up, and the first `ties_left` of those in [low, high).
+
+    Returns the ties that are then left, and where the next key goes.
+    """
+    is_sure, is_tie = levels >= high, (levels >= low) & (levels < high)
+    flags = is_sure.to(tl.int32) + (is_tie.to(tl.int32) << 16)  # One scan counts both kinds.
+    counts, totals = tl.cumsum(flags, 0), tl.sum(flags)
+    places = (counts & 0xFFFF) + tl.minimum(counts >> 16, ties_left) - 1
+    is_taken = is_sure | (is_tie & (counts >> 16 <= ties_left))
+    _store_slots(out_ptr + places, pages_ptr, positions, is_taken, PAGE)
+    ties = tl.minimum(totals >> 16, ties_left)
+    return ties_left - ties, out_ptr + (totals & 0xFFFF) + ties
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "row_vectors"],
+    do_not_specialize_on_alignment=["request_indices_ptr", "positions_ptr", "out_ptr"],
+)
+def _choose_keys(
+    scores_ptr, request_indices_ptr, positions_ptr, table_ptr, lists_ptr, out_ptr,
+    table_stride, row_vectors,
+    TOP_K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    length = tl.load(positions_ptr + token) + 1
+    pages_ptr = table_ptr + tl.load(request_indices_ptr + token) * table_stride
+    row_ptr, list_ptr = scores_ptr + token * row_vectors * 4, lists_ptr + token * BLOCK
+    out_ptr += token * TOP_K
+    lanes = tl.arange(0, BLOCK)
+    if length <= TOP_K:
+        _store_slots(out_ptr + lanes, pages_ptr, lanes, lanes < length, PAGE)
+        return
+
+    listed, low, high = BLOCK + 1, -INFINITY, INFINITY + 1
+    if length > BLOCK:
+        listed, low, high = _shortlist(row_ptr, length, list_ptr, TOP_K, BLOCK)
+    if listed <= BLOCK:
+        positions = tl.load(list_ptr + lanes, lanes < listed, 0)
+        levels = _load_levels(row_ptr, positions, lanes < listed)
+        length = 0  # No later block is needed.
+    else:
+        levels, positions = _load_block(row_ptr, 0, length, BLOCK)
+    low, high, sure = _bisect(levels, row_ptr, length, low, high, TOP_K, TOP_K)
+    ties_left, out_ptr = _take(levels, positions, low, high, TOP_K - sure, out_ptr, pages_ptr, PAGE)
+    for start in range(BLOCK, length, BLOCK):
+        levels, positions = _load_block(row_ptr, start, length, BLOCK)
+        ties_left, out_ptr = _take(
+            levels, positions, low, high, ties_left, out_ptr, pages_ptr, PAGE
+        )
+
+
+def choose_keys(
+    scores: Tensor,
+    request_indices: Tensor,
+    positions: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    out: Tensor,
+) -> None:
+    """The rows of `scores` must be whole vectors of four."""
+    count, top_k = out.shape
+    block = LANES_PER_CHOICE * block_for(top_k)
+    assert scores.shape[1] % 4 == 0 and scores.is_contiguous()
+    _choose_keys[(count,)](
+        scores_ptr=scores, request_indices_ptr=request_indices, positions_ptr=positions,
+        table_ptr=page_table, lists_ptr=out.new_empty(count, block), out_ptr=out,
+        table_stride=page_table.stride(0), row_vectors=scores.shape[1] // 4,
+        TOP_K=top_k, PAGE=page_size, BLOCK=block,
+        num_warps=min(max(block // 512, 1), 16), **launch_options(overlap=True),
+    )  # fmt: skip
