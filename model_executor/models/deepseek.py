@@ -122,7 +122,9 @@ class ListedMlpsConfig(DeepseekV3Config, kw_only=True):
         return index < len(kinds) and kinds[index] == "dense"  # The MTP layer has experts.
 
 
-class DeepseekV32Config(ListedMlpsConfig, kw_only=True):
+class IndexedConfig(ListedMlpsConfig, kw_only=True):
+    """V3 with sparse attention."""
+
     q_lora_rank: Count
     index_n_heads: Count = 64
     index_head_dim: Count = 128
@@ -135,3 +137,8 @@ class DeepseekV32Config(ListedMlpsConfig, kw_only=True):
             self.index_n_heads, self.index_head_dim, self.index_topk, self.indexer_rope_interleave
         )
         return SparseAttentionSpec(**asdict(super().latent_attention(index)), indexer=indexer)
+
+
+class DeepseekV32Config(IndexedConfig, kw_only=True):
+    def describe(self) -> ModelSpec:
+        return replace(super().describe(), chat_template="deepseek_v32")

@@ -6,7 +6,7 @@ from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from model_executor.models.base import Count
-from model_executor.models.deepseek import DeepseekV32Config, ListedMlpsConfig, SharedExpertsConfig
+from model_executor.models.deepseek import IndexedConfig, ListedMlpsConfig, SharedExpertsConfig
 from model_executor.models.mtp import with_mtp_layers
 from model_executor.models.rope import Positive
 from model_executor.specs.attention import LatentAttentionSpec
@@ -40,7 +40,7 @@ class Glm4MoeLiteConfig(ListedMlpsConfig, kw_only=True):
 IndexerType = Literal["full", "shared"]
 
 
-class Glm5Config(DeepseekV32Config, kw_only=True):
+class Glm5Config(IndexedConfig, kw_only=True):
     """DeepSeek-V3.2, but that a "shared" layer has no indexer, and reuses the last one's choice."""
 
     rms_norm_eps: Positive = 1e-5

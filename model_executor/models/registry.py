@@ -60,6 +60,8 @@ ARCHITECTURES: dict[str, type[Family]] = {
     "Qwen3_5MoeForCausalLM": qwen_next.Qwen35MoeTextConfig,
     "Qwen3_5MoeForConditionalGeneration": qwen_next.Qwen35MoeConfig,
 }
+# Models that a user may take for a later release of a supported family.
+NOT_BUILT = {"DeepseekV4ForCausalLM": "DeepSeek-V4", "DeepseekV41ForCausalLM": "DeepSeek-V4.1"}
 
 
 class _Quantized(msgspec.Struct, kw_only=True):
@@ -123,6 +125,8 @@ def _describe(stored: Any, overrides: Mapping[str, Any]) -> ModelSpec:
         header.quantization_config or (header.text_config or header).quantization_config or {}
     )
     for name in header.architectures:
+        if name in NOT_BUILT:
+            raise ValueError(f"{NOT_BUILT[name]} is not supported: {name} is a design of its own")
         if name in ARCHITECTURES:
             family = msgspec.convert(config, ARCHITECTURES[name])
             if unknown := unknown_keys(overrides, stored, family):

@@ -145,6 +145,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     naming: Naming = Naming()
     quantized_checkpoint: bool = False  # If not, any quantised matrices are converted at load.
     sampling_defaults: dict[str, int | float] = {}  # From generation_config.json.
+    chat_template: str | None = None  # One in `runtime/text/templates`, for a release with none.
     # The most tokens that its chat template adds to a prompt but leaves out of the next turn's.
     template_tail: int = 0
     # What the checkpoint calls its list of layers, and the number of the first one there.

@@ -23,6 +23,7 @@ from runtime.errors import RequestError
 from runtime.text.tool_prompts import Coverage, fill_gaps, probe_coverage, with_call_ids
 
 logger = logging.getLogger(__name__)
+_BUILT_IN = Path(__file__).with_name("templates")
 _PLACEHOLDER = "LOCKSTEP_MESSAGE"
 
 
@@ -30,6 +31,7 @@ class TemplateOptions(NamedTuple):
     path: str | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str | None = None
+    built_in: str | None = None  # The name of the template to use if the tokenizer has none.
 
 
 class ChatTemplate:
@@ -41,6 +43,8 @@ class ChatTemplate:
         self._reserved.remove("documents")
         if options.path is not None:
             tokenizer.chat_template = _read_template(options.path)
+        elif options.built_in and not tokenizer.chat_template:
+            tokenizer.chat_template = (_BUILT_IN / f"{options.built_in}.jinja").read_text("utf-8")
         own = tokenizer.chat_template or ""
         sources = "".join(own.values()) if isinstance(own, dict) else own
         self._coverage = probe_coverage(self._try_render)

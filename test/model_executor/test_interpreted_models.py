@@ -13,13 +13,15 @@ from scheduler.step_plan import StepPlan
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's own tests cover this")
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "minimax_m2", "gemma4_moe", "gemma4_edge"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe", "minimax_m2", "gemma4_moe", "gemma4_edge", "deepseek_v32"]
+)
 def test_a_prefill_and_a_decode_match_transformers(tiny, monkeypatch, family):
     kernels = pytest.importorskip("model_executor.kernels.triton.suite").TRITON_KERNELS
     monkeypatch.setattr("model_executor.startup.devices.REFERENCE_KERNELS", kernels)
     limits = {"context_length": 32, "max_total_tokens": 32, "max_running_requests": 1}
     executor, _ = start(tiny(family).path, device="cpu", **limits)
-    (tokens,) = random_prompts(4)
+    (tokens,) = random_prompts(10 if family == "deepseek_v32" else 4)  # Past its top-k.
     for plan in (prefill([tokens[:]], [[1]]), StepPlan(decode_indices=[1])):
         plan.logprobs = {0: LogprobQuery(0, tuple(range(50)))}
         result = executor.run(plan, [plan.counts], read=True).wait()

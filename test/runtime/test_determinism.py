@@ -15,11 +15,12 @@ FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
     [
         ("deepseek_v3", CPU | {"tp_size": 4, "attn_dp_size": 2, "dtype": "bfloat16"}),
         ("qwen2", CPU),
-        *((family, CPU) for family in ("qwen3_next", "gemma4_moe", "minimax_m2")),
+        *((family, CPU) for family in ("qwen3_next", "gemma4_moe", "minimax_m2", "glm5")),
         *(
             pytest.param(family, GPU, marks=pytest.mark.gpu)
             for family in ("wide_dense", "wide_moe", "wide_mla", "inkling", "mistral", "qwen2")
         ),
+        pytest.param("glm5", GPU, marks=pytest.mark.gpu),
         pytest.param("qwen3_5_moe", GPU, marks=pytest.mark.gpu),
         pytest.param("wide_dense", GPU | FP8, marks=pytest.mark.gpu),
         pytest.param("wide_mla", GPU | FP8, marks=pytest.mark.gpu),

@@ -45,6 +45,7 @@ def errors(model, prompts, results):
         ("qwen3_moe", SPLIT),
         ("qwen3_next", {"tp_size": 2}),
         ("minimax_m2", {}),
+        ("glm5", {}),
         # Two of the ranks get no block of the shared expert.
         ("deepseek_v3", SPLIT | {"ep_size": 2}),
     ],

@@ -1,6 +1,7 @@
 """Two layers of each benchmarked shape, so that the kernels are those that the benchmark runs."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from scheduler.scheduler import Scheduler
 
 pytestmark = pytest.mark.gpu
 SHAPES = ["qwen3-0.6b", "llama-3.1-8b", "qwen3-30b-a3b", "deepseek-v2-lite"]
-SHAPES += ["deepseek-v3-rank", "qwen3-235b-rank", "qwen3-next-12"]
+SHAPES += ["deepseek-v3-rank", "qwen3-235b-rank", "qwen3-next-12", "deepseek-v3.2-rank"]
 TWO_LAYERS = {"num_hidden_layers": 2}
 # Two layers of a hybrid model must be one of each kind.
 HYBRID = {"qwen3-next-12": {"layer_types": ["linear_attention", "full_attention"]}}
@@ -71,7 +72,7 @@ def test_fp8_activations_and_cache_cost_about_what_fp8_weights_do(shape, tmp_pat
     plain = save_two_layers(shape, tmp_path).float()
     rounded = copy.deepcopy(plain)
     for name, weight in rounded.named_parameters():
-        if "_proj" in name and "in_proj_ba" not in name:
+        if re.search(r"(?<!weights)_proj(?!_ba)|indexer\.w[qk]", name):
             weight.copy_(Fp8Matrix.quantize(weight).dequantize(torch.float32))
     assert_within_twice_the_error(shape, tmp_path, rounded, plain, **SETTINGS["both"])
 

@@ -36,7 +36,7 @@ class ChainDraft(ReferenceDraft):
     def causal_rows(self, states, ids):
         length = ids.shape[1]
         mask = torch.full((length, length), -1e30).triu(1)[None, None]
-        return self.rows(states, ids, torch.arange(length)[None], mask, DynamicCache())
+        return self.rows(states, ids, torch.arange(length)[None], mask, None)
 
     def embed(self, ids):
         return self.target[0].get_input_embeddings().weight.detach()[ids]
@@ -65,7 +65,7 @@ class MtpDraft(ChainDraft):
         x = self.eh_proj(torch.cat([self.enorm(self.embed(ids)), self.hnorm(states)], -1))
         rotations = self.target[0].model.rotary_emb(x, positions)
         x = self.layer(x, attention_mask=mask, position_embeddings=rotations, past_key_values=cache)
-        return self.shared_head.norm(x)
+        return self.shared_head.norm(x[0] if isinstance(x, tuple) else x)  # GLM-5 adds its choice.
 
     def head(self, states):
         return states @ self.target[0].lm_head.weight.detach().T

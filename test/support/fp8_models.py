@@ -15,6 +15,7 @@ CONFIG = {
     "quant_method": "fp8",
     "weight_block_size": [128, 128],
 }
+QUANTISED = r"((?<!weights)_proj(_qkvz?|_z)?|_mqa|\.w(\d|k|q_b))\.weight"
 # Most widths end within a block, and an MLA head's rows straddle two.
 RAGGED = {
     "qwen3_moe": {
@@ -58,6 +59,12 @@ RAGGED = {
         "initializer_range": 0.06,
     },
 }
+# Its indexer's matrices join those of the query, and its config misspells the one that is not FP8.
+RAGGED["glm5"] = RAGGED["deepseek_v3"] | {
+    "q_lora_rank": 128,
+    "index_head_dim": 128,
+    "listed": {"modules_to_not_convert": ["model.layers.0.self_attn.indexers_proj"]},
+}
 
 
 def quantize(matrix, scale_dtype):
@@ -86,7 +93,7 @@ def quantize_checkpoint(plain, folder, unquantised=None, listed=None, scales=tor
     stored, restored = load_file(plain / "model.safetensors"), {}
     for name, tensor in list(stored.items()):
         restored[name] = tensor
-        if re.search(r"(_proj(_qkvz?|_z)?|_mqa|\.w\d)\.weight", name) and not re.search(
+        if re.search(QUANTISED, name) and not re.search(
             unquantised or "^$", name
         ):
             stored[name], stored[f"{name}_scale_inv"], restored[name] = quantize(tensor, scales)

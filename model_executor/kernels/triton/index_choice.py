@@ -119,7 +119,7 @@ def _choose_keys(
         _store_slots(out_ptr + lanes, pages_ptr, lanes, lanes < length, PAGE)
         return
 
-    listed, low, high = BLOCK + 1, -INFINITY, INFINITY + 1
+    listed, low, high = BLOCK + 1, tl.cast(-INFINITY, tl.int32), tl.cast(INFINITY + 1, tl.int32)
     if length > BLOCK:
         listed, low, high = _shortlist(row_ptr, length, list_ptr, TOP_K, BLOCK)
     if listed <= BLOCK:

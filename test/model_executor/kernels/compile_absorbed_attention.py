@@ -3,6 +3,8 @@
 It prints each kernel's name and shared memory. Triton must not be interpreting.
 """
 
+from contextlib import contextmanager
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -23,8 +25,9 @@ class NoDevice:
         return GPUTarget("cuda", 90, 32)
 
 
-def compile_for_steps(*steps):
-    """Each step is (tiles, tokens in each)."""
+@contextmanager
+def launches():
+    """Within it, each distinct launch is noted by its specialisation, and is not run."""
     wanted = {}
 
     def note(*, fn, compile, **_):
@@ -33,6 +36,12 @@ def compile_for_steps(*steps):
 
     triton.runtime.driver.set_active(NoDevice())
     triton.knobs.runtime.jit_cache_hook = note
+    yield wanted
+    triton.knobs.runtime.jit_cache_hook = None
+
+
+def run_steps(*steps):
+    """Each step is (tiles, tokens in each)."""
     dtype = torch.bfloat16
     heads = HeadLayout(128, PagedState(1, 576, 0), dtype, 0.1, None, page_size=16, tail_dim=64)
     cache = LayerCache(torch.empty(4, 1, 16, 576, dtype=dtype), torch.empty(0))
@@ -41,10 +50,11 @@ def compile_for_steps(*steps):
         tiles = QueryTiles(ints[: count + 1], width, ints, ints, ints.new_zeros(1, count))
         main = torch.empty(count * width, 128, 512, dtype=dtype)
         plan_absorbed_attention(tiles, heads)(Query(main, main[..., :64]), cache, main)
-    triton.knobs.runtime.jit_cache_hook = None
-    return [function.preload(specialization) for specialization, function in wanted.items()]
 
 
 if __name__ == "__main__":
-    for kernel in compile_for_steps((1, 1), (16, 1), (67, 3), (2, 32)):
+    with launches() as wanted:
+        run_steps((1, 1), (16, 1), (67, 3), (2, 32))
+    for specialization, function in wanted.items():
+        kernel = function.preload(specialization)
         print(kernel.name, kernel.metadata.shared)

@@ -120,6 +120,15 @@ def test_glm_has_deepseeks_mtp_layer(tiny, tmp_path, family):
 
 
 @pytest.mark.parametrize("flags", [CPU, pytest.param(CUDA, marks=GPU)])
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm5"])
+def test_a_sparse_models_mtp_layer_has_its_own_indexer(tmp_path, family, flags):
+    kinds = {"indexer_types": ["full", "shared", "shared", "full"]} if family == "glm5" else {}
+    draft = MtpDraft(save_tiny_model(family, tmp_path / "target", **kinds).model)
+    flags = flags | draft.save(tmp_path)
+    assert_exact(plain_torch(draft), flags.pop("model_path"), **flags)
+
+
+@pytest.mark.parametrize("flags", [CPU, pytest.param(CUDA, marks=GPU)])
 def test_qwens_mtp_logits_are_those_of_plain_torch(tmp_path, flags):
     kinds = ["linear_attention", "linear_attention", "full_attention"]
     draft = QwenMtpDraft(

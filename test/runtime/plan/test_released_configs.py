@@ -17,6 +17,7 @@ from runtime import StartupError
 CONFIGS = Path(__file__).parents[2] / "support/model_configs"
 H100, H200 = 81_559 * 2**20, 143_771 * 2**20
 QWEN_35B, MINIMAX = "Qwen--Qwen3.5-35B-A3B", "MiniMaxAI--MiniMax-M2.7"
+V32, GLM5, GLM52 = "deepseek-ai--DeepSeek-V3.2", "zai-org--GLM-5-FP8", "zai-org--GLM-5.2"
 GEMMA_26B, GEMMA_31B = "google--gemma-4-26B-A4B", "nvidia--Gemma-4-31B-IT-NVFP4"
 
 
@@ -53,6 +54,9 @@ def parameter_count(spec):
         ("zai-org--GLM-4.5-Air", 106, {"tp_size": 2, "speculative_algorithm": "NEXTN"}),
         (GEMMA_26B, 25.2, {}),  # Its name counts the vision tower too.
         (GEMMA_31B, 31, {"tp_size": 2}),
+        (V32, 671, {"tp_size": 8}),
+        (GLM5, 744, {"tp_size": 8}),
+        (GLM52, 744, {"tp_size": 16}),
         (MINIMAX, 230, {"tp_size": 8, "ep_size": 8}),
     ],
 )
@@ -69,6 +73,23 @@ def test_it_has_its_published_size_and_fits_on_h200s(released, tmp_path, name, b
         )
     tensors = {id(one): one for one in model.state_dict(keep_vars=True).values()}  # Some are tied.
     assert count == sum(one.numel() for one in tensors.values())
+
+
+@pytest.mark.parametrize("gpus", [8, 16])
+@pytest.mark.parametrize("name", [V32, GLM5, GLM52])
+def test_a_sparse_model_fits_with_dp_attention_and_its_mtp_layer(released, name, gpus):
+    layout = {"tp_size": gpus, "attn_dp_size": gpus, "ep_size": gpus}
+    config = released(name, quantization="fp8", speculative_algorithm="NEXTN", **layout)
+    assert estimate_budget(config, 0, H200).kv_tokens > 50_000
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"indexer_types": None}, {"indexer_types": None, "index_topk_pattern": "FS" * 39}]
+)
+def test_glm5_has_indexers_where_transformers_does(released, tmp_path, changes):
+    layers = released(GLM52, changes).target.spec.layers
+    own = ["full" if len(one.mixer.paged_states(UNSPLIT)) == 2 else "shared" for one in layers]
+    assert own == transformers.AutoConfig.from_pretrained(tmp_path).indexer_types
 
 
 def test_an_fp8_release_keeps_what_it_lists_unquantised_in_its_mtp_layer_too(released):
@@ -141,6 +162,11 @@ def test_minimax_stops_on_the_token_that_its_config_lacks(released):
         (GEMMA_26B, {"per_layer_config": {"5": {"sliding_window": 8}}}, {}, "sliding_window"),
         (GEMMA_26B, {"num_kv_shared_layers": 26}, {}, "leaves no full_attention layer"),
         (GEMMA_26B, {"num_experts": None}, {}, "enable_moe_block needs num_experts"),
+        (V32, {"index_topk": 8192}, {}, "index_topk is 8192, and the most is 4096"),
+        (GLM52, {"indexer_types": ["shared"] * 78}, {}, "first layer must have an indexer"),
+        (GLM52, {"indexer_types": ["full"]}, {}, "indexer_types does not have"),
+        ("deepseek-ai--DeepSeek-V4-Flash", {}, {}, "DeepSeek-V4 is not supported"),
+        ("deepseek-ai--DeepSeek-V4.1-Flash", {}, {}, r"DeepSeek-V4\.1 is not supported"),
         (MINIMAX, {"qk_norm_type": "per_head"}, {}, "qk_norm_type"),
         (MINIMAX, {"attn_type_list": [0] * 62}, {}, "attn_type_list"),
         (MINIMAX, {"shared_intermediate_size": 512}, {}, "shared_intermediate_size"),
