@@ -63,7 +63,7 @@ class SplitLinear:
         self._sizes = [parameters[f"{module}.weight"].own_shape[0] for module in modules]
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        return self._joined(x).split(self._sizes, dim=1)
+        return torch.split(self._joined(x), self._sizes, dim=1)
 
 
 def project_heads(projection: Linear, attended: Tensor, exchange: RowExchange) -> LayerOutput:

@@ -38,7 +38,10 @@ def load_tokenizer(flags: Namespace, config: ExecutorConfig) -> "Tokenizer | Non
         commit = flags.revision if path == flags.model_path else None
         folder = fetch_tokenizer(path, commit, flags.trust_remote_code)
         options = TemplateOptions(
-            flags.chat_template, flags.tool_call_parser, flags.reasoning_parser, config.target.spec.chat_template
+            flags.chat_template,
+            flags.tool_call_parser,
+            flags.reasoning_parser,
+            config.target.spec.chat_template,
         )
         tokenizer = Tokenizer(
             folder, flags.trust_remote_code, config.limits.context_length, options

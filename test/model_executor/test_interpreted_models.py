@@ -5,9 +5,11 @@ The kernels' own tests cannot show that a layer hands them tensors with the stri
 
 import pytest
 import torch
+from gpus import substitute_gpu
 from in_process import prefill, start
 from oracle import random_prompts
 
+from model_executor.kernels.gpu import H100
 from scheduler.requests import LogprobQuery
 from scheduler.step_plan import StepPlan
 
@@ -19,6 +21,8 @@ from scheduler.step_plan import StepPlan
 def test_a_prefill_and_a_decode_match_transformers(tiny, monkeypatch, family):
     kernels = pytest.importorskip("model_executor.kernels.triton.suite").TRITON_KERNELS
     monkeypatch.setattr("model_executor.startup.devices.REFERENCE_KERNELS", kernels)
+    # The interpreter is slow even for the programs that have no work.
+    substitute_gpu(monkeypatch, H100._replace(name="small", multiprocessors=2))
     limits = {"context_length": 32, "max_total_tokens": 32, "max_running_requests": 1}
     executor, _ = start(tiny(family).path, device="cpu", **limits)
     (tokens,) = random_prompts(10 if family == "deepseek_v32" else 4)  # Past its top-k.

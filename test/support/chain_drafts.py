@@ -36,7 +36,7 @@ class ChainDraft(ReferenceDraft):
     def causal_rows(self, states, ids):
         length = ids.shape[1]
         mask = torch.full((length, length), -1e30).triu(1)[None, None]
-        return self.rows(states, ids, torch.arange(length)[None], mask, None)
+        return self.rows(states, ids, torch.arange(length)[None], mask, DynamicCache())
 
     def embed(self, ids):
         return self.target[0].get_input_embeddings().weight.detach()[ids]
@@ -65,7 +65,7 @@ class MtpDraft(ChainDraft):
         x = self.eh_proj(torch.cat([self.enorm(self.embed(ids)), self.hnorm(states)], -1))
         rotations = self.target[0].model.rotary_emb(x, positions)
         x = self.layer(x, attention_mask=mask, position_embeddings=rotations, past_key_values=cache)
-        return self.shared_head.norm(x[0] if isinstance(x, tuple) else x)  # GLM-5 adds its choice.
+        return self.shared_head.norm(x)
 
     def head(self, states):
         return states @ self.target[0].lm_head.weight.detach().T
@@ -86,6 +86,16 @@ class MtpDraft(ChainDraft):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
         return {"model_path": folder, "speculative_algorithm": "NEXTN"}
+
+
+class SparseMtpDraft(MtpDraft):
+    """The target's last layer must have an indexer, whose masks only a whole model can make."""
+
+    def causal_rows(self, states, ids):
+        body = deepcopy(self.target[0].model)
+        body.layers, body.norm = nn.ModuleList([self.layer]), self.shared_head.norm
+        x = self.eh_proj(torch.cat([self.enorm(self.embed(ids)), self.hnorm(states)], -1))
+        return body(inputs_embeds=x, use_cache=False).last_hidden_state
 
 
 class QwenMtpDraft(MtpDraft):

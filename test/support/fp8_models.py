@@ -93,9 +93,7 @@ def quantize_checkpoint(plain, folder, unquantised=None, listed=None, scales=tor
     stored, restored = load_file(plain / "model.safetensors"), {}
     for name, tensor in list(stored.items()):
         restored[name] = tensor
-        if re.search(QUANTISED, name) and not re.search(
-            unquantised or "^$", name
-        ):
+        if re.search(QUANTISED, name) and not re.search(unquantised or "^$", name):
             stored[name], stored[f"{name}_scale_inv"], restored[name] = quantize(tensor, scales)
     config = json.loads((plain / "config.json").read_text())
     _save(folder / "fp8", stored, config | {"quantization_config": CONFIG | (listed or {})})

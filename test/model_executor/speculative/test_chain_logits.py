@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from chain_drafts import Eagle3Draft, MtpDraft, QwenMtpDraft
+from chain_drafts import Eagle3Draft, MtpDraft, QwenMtpDraft, SparseMtpDraft
 from draft_rounds import decode_plainly, draw, prefilled, propose, verify
 from fp8_models import RAGGED, quantize_checkpoint
 from safetensors.torch import load_file, save_file
@@ -123,7 +123,7 @@ def test_glm_has_deepseeks_mtp_layer(tiny, tmp_path, family):
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm5"])
 def test_a_sparse_models_mtp_layer_has_its_own_indexer(tmp_path, family, flags):
     kinds = {"indexer_types": ["full", "shared", "shared", "full"]} if family == "glm5" else {}
-    draft = MtpDraft(save_tiny_model(family, tmp_path / "target", **kinds).model)
+    draft = SparseMtpDraft(save_tiny_model(family, tmp_path / "target", **kinds).model)
     flags = flags | draft.save(tmp_path)
     assert_exact(plain_torch(draft), flags.pop("model_path"), **flags)
 

@@ -84,7 +84,8 @@ def test_a_sparse_model_fits_with_dp_attention_and_its_mtp_layer(released, name,
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"indexer_types": None}, {"indexer_types": None, "index_topk_pattern": "FS" * 39}]
+    "changes",
+    [{}, {"indexer_types": None}, {"indexer_types": None, "index_topk_pattern": "FS" * 39}],
 )
 def test_glm5_has_indexers_where_transformers_does(released, tmp_path, changes):
     layers = released(GLM52, changes).target.spec.layers

@@ -58,7 +58,10 @@ def test_a_reply_can_be_continued(template):
 
 
 def test_its_parsers_are_found(template):
-    assert template.resolved_flags == {"tool_call_parser": "deepseekv32", "reasoning_parser": "qwen3"}
+    assert template.resolved_flags == {
+        "tool_call_parser": "deepseekv32",
+        "reasoning_parser": "qwen3",
+    }
 
 
 def test_a_checkpoints_own_template_comes_first():
