@@ -43,7 +43,7 @@ class LatentAttention:
             query_down = "self_attn.q_a_proj"
             self._query_norm = parameters.tensor("self_attn.q_a_layernorm.weight")
             self._query_up = SplitLinear(parameters, "self_attn.q_b_proj", *more_up)
-        # The latent's projection is last, because it ends within a block of FP8 weights.
+        # The latent's projection is last, since it may end within a block of quantised weights.
         self._down = SplitLinear(parameters, query_down, *more_down, "self_attn.kv_a_proj_with_mqa")
         self._norm = parameters.tensor("self_attn.kv_a_layernorm.weight")
 

@@ -43,7 +43,9 @@ def test_it_measures_and_reports_a_model(tiny, tmp_path):
 def test_every_shipped_shape_can_be_read_and_has_a_baseline_for_every_workload(each):
     assert suite.SMALL.baselines.keys() == suite.vllm_kv_tokens().keys()
     for name, cells in each.baselines.items():
-        assert suite.suite_of(name) is each and cells.keys() == each.workloads.keys()
+        # SGLang ran out of KV memory in this cell.
+        unmeasured = {"total-128x2k"} if name == "deepseek-v3.2-rank" else set()
+        assert suite.suite_of(name) is each and cells.keys() == each.workloads.keys() - unmeasured
         assert all(cell["target_ms"] < cell[each.baseline_key] for cell in cells.values())
         spec = read_model_spec(suite.DATA / "models" / name)
         assert spec.max_context >= each.flags["context_length"]
