@@ -44,11 +44,19 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
         EMPTY,
     ),
     "best_of": (1,),
+    "bidir_prefix_len": (-1,),
+    "decision_layout": EMPTY,
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
+    "multi_item_delimiter_indices": EMPTY,
+    "positional_embed_overrides": EMPTY,
     "prompt_logprobs": (),
+    "return_flat_raw_output_top_logprobs": EMPTY,
+    "return_flat_raw_top_logprobs": EMPTY,
     "stream_interval": (1,),
     "stream_reasoning": (True,),
+    "token_ids_logprob_rows": EMPTY,
+    "watermark": (*EMPTY, {"enabled": False}),
 }
 BUDGET_FIELDS = ("thinking_budget", "max_thinking_tokens", "thinking_token_budget")
 # Fields that only some routes support. The other routes accept only null and the no-op values.
