@@ -18,7 +18,7 @@ StepAttention = Mapping[BlockSpec, Any]
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    tokens: Tokens
+    table_tokens: Sequence[Tokens]  # The tokens, with their KV slots under each page table.
     request_indices: Tensor  # [tokens]. A request's tokens are adjacent.
     # [tokens]: the state slot in which to save the state after each token, or NO_SNAPSHOT.
     snapshots: Tensor | None
@@ -32,3 +32,7 @@ class ForwardBatch:
     # output of the branch that is running, which may change it in place.
     residual: Tensor | None = None
     layer_inputs: Tensor | None = None  # What the model's `before_layers` block returned.
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.table_tokens[0]

@@ -18,11 +18,14 @@ from model_executor.passes.mixed_pass import MixedPass
 from model_executor.passes.model_runner import ModelRunner, Sampled
 from model_executor.planning.budget import COPIED_ROWS
 from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.layer_tables import PageLayout
 from model_executor.sampling.deferred import MaskSource, allow_all, draw_deferred, read_proposals
 from model_executor.sampling.readback import PendingResult
 from model_executor.speculative.drafter import DrafterContext, Pass
 from model_executor.speculative.registry import DRAFTERS
+from model_executor.state.kv_cache import allocate_caches
 from model_executor.state.request_table import RequestTable
+from scheduler.footprint import token_pages
 from scheduler.step_plan import StepPlan
 
 
@@ -43,9 +46,13 @@ class Executor:
         self.logits = torch.empty(
             config.logits_rows(), config.target.spec.vocab_size, device=device
         )
+        self._layout = PageLayout.of(config, decoders[0].placement)
+        self._cache_scales = cache_scales
         self.models = [
-            ModelRunner(config, model, decoder, groups, self.table, self.logits, scales)
-            for model, decoder, scales in zip(config.models, decoders, cache_scales, strict=True)
+            ModelRunner(config, one, decoder, groups, self.table, self.logits, states)
+            for one, decoder, states in zip(
+                config.models, decoders, self._layout.models, strict=True
+            )
         ]
         self._target = self.models[0]
         self._fuses_all_reduce = groups.fused_all_reduce is not None
@@ -88,9 +95,13 @@ class Executor:
 
     def allocate_cache(self, page_count: int) -> None:
         """Replace the KV pool. Graphs hold its address, so this comes before any capture."""
-        self.table.allocate_history(page_count)
-        for model in self.models:
-            model.allocate_cache(page_count)
+        limits, target = self.config.limits, self._target
+        self.table.allocate_history(token_pages(limits, page_count))
+        caches = allocate_caches(
+            self._layout, limits, page_count, target.dtype, target.device, self._cache_scales
+        )
+        for model, own in zip(self.models, caches, strict=True):
+            model.caches = own
 
     def run(
         self,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from scheduler.cache.prefix_key import PrefixKey
 from scheduler.config import SchedulerConfig
+from scheduler.footprint import pages_held
 
 # Past this many requests that do not fit, all later ones are taken to wait too.
 MAX_SKIPPED = 1024
@@ -29,7 +30,7 @@ def with_room(demands: Iterable[Demand], config: SchedulerConfig, page_count: in
     free_pages = page_count
     for index, (prompt, length, has_started) in enumerate(candidates):
         shared = prompt.count_in(held, prompt.reusable_pages)
-        cost = config.pages_for(length) - shared
+        cost = pages_held(config, config.pages_for(length) - shared)
         spare = 0 if has_started else len(fitting)  # Admission leaves a page for each that runs.
         if cost + spare > free_pages:
             continue

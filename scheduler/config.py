@@ -29,6 +29,9 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     # The most steps for which a prefill waits for other groups to have one too.
     max_prefill_delay: int = 0
     template_tail: int = 0  # A prompt's last snapshot precedes this many of its tokens.
+    # The window of each layer table, which are numbered from 1, or None if it keeps every page.
+    # With no layer tables, all layers keep their KV under table 0, beside the token ids.
+    table_windows: tuple[int | None, ...] = ()
 
     @property
     def rows_per_request(self) -> int:
@@ -50,6 +53,11 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
         """The state slots for snapshots, which come after those of the running requests."""
         first = self.max_running_requests + 1
         return range(first, first + self.snapshots)
+
+    @property
+    def kv_tables(self) -> int:
+        """How many page tables hold keys and values."""
+        return len(self.table_windows) or 1
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_size)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from distributed.topology import ceil_div
 from scheduler.cache.manager import AdmissionPlan, CacheManager
 from scheduler.config import SchedulerConfig
+from scheduler.footprint import pages_held
 from scheduler.live_request import Call, Request
 from scheduler.roster import Roster, SortKey
 from scheduler.step_builder import StepBuilder
@@ -54,7 +55,7 @@ class Policy:
     def decide(self, step: StepBuilder, holds_prefill: bool) -> None:
         """Choose a step's decodes, admissions, preemptions and prefill chunks."""
         self._begin_step()
-        step.reserve_decodes(lambda: max(self._roster.running.values(), key=sort_key))
+        step.reserve_pages(lambda: max(self._roster.running.values(), key=sort_key))
         if holds_prefill:
             return
         for request in self._prefills(step):
@@ -153,7 +154,8 @@ class Policy:
         else:
             # The blocked request now waits only for passers, so new ones must leave it room.
             longest = request.max_length + len(request.spec.canvas) + self._config.draft_steps
-            passers, pages = blocked.harmless, self._config.pages_for(longest) + 1
+            pages = pages_held(self._config, self._config.pages_for(longest), prefills=True) + 1
+            passers = blocked.harmless
             most_pages = self._cache.page_count - blocked.cost
         if sum(passers.values()) + pages > most_pages or not self._admit(step, request, admission):
             return False
@@ -177,7 +179,7 @@ class Policy:
         if shortage > 0 and self._may_use_growth_pages(request, admission.cost):
             shortage = admission.cost - self._cache.available_pages
         fits = self._roster.has_free_index and shortage <= 0
-        if not (fits or self._displace(step, request, shortage)):
+        if not (fits or self._displace(step, request, admission, shortage)):
             return False
         step.admit(request, admission)
         if self._blocked and self._blocked.request is request:
@@ -189,7 +191,9 @@ class Policy:
         call = None if request.call.running else self._larger_call(request)
         return call is not None and 4 * cost <= len(call.running)
 
-    def _displace(self, step: StepBuilder, request: Request, shortage: int) -> bool:
+    def _displace(
+        self, step: StepBuilder, request: Request, admission: AdmissionPlan, shortage: int
+    ) -> bool:
         """Preempt one request of a larger call, to give `request` an index and `shortage` pages."""
         if (call := self._call_to_shrink(step, request)) is None:
             return False
@@ -200,7 +204,7 @@ class Policy:
         # Losing its index costs the victim little, as its pages stay cached. Pages that it loses
         # must be computed again, so only a small request whose call runs nothing may take any.
         if shortage > 0:
-            freed = self._cache.pages_freed(victim, request)
+            freed = self._cache.pages_freed(victim, request, admission)
             if request.call.running or shortage > ceil_div(freed, 4):
                 return False
         step.preempt(victim)

@@ -18,6 +18,7 @@ from typing import Literal
 import msgspec
 
 from scheduler.cache.manager import CacheManager
+from scheduler.cache.windowed import WindowedCacheManager
 from scheduler.config import SchedulerConfig
 from scheduler.live_request import Outputs, Request
 from scheduler.policy import Policy, sort_key
@@ -46,7 +47,8 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, page_count: int) -> None:
         self._config = config
         self._page_count = page_count
-        self._cache = CacheManager(config, page_count)
+        manager = WindowedCacheManager if config.table_windows else CacheManager
+        self._cache = manager(config, page_count)
         self._roster = Roster(config, sort_key, size=self._cache.uncached_tokens)
         self._policy = Policy(config, self._roster, self._cache)
         self._outputs: deque[Outputs] = deque()  # For each plan in flight.

@@ -24,8 +24,8 @@ class StepBuilder:
         self.frees_an_index = False  # Some request's last token is in flight.
         self.preemptions = 0
 
-    def reserve_decodes(self, choose_victim: Callable[[], Request]) -> None:
-        """Give a page to each decode that needs one, preempting if the pool has none left."""
+    def reserve_pages(self, choose_victim: Callable[[], Request]) -> None:
+        """Give running requests their pages for this step, preempting if the pool has none left."""
         rows_per_request = self._config.rows_per_request
         for request in list(self._roster.running.values()):
             if request.request_index == PADDING_INDEX:
@@ -33,6 +33,10 @@ class StepBuilder:
             known = len(request.token_ids)
             if request.prefilled < request.prefill_end:
                 self.prefilling.append(request)
+                # Only a sliding window can lack pages for the next chunk.
+                reach = min(request.prefilled + self._config.chunk_size, request.prefill_end)
+                if (length := reach + len(request.spec.canvas)) > request.reserved_tokens:
+                    self._extend(request, length, choose_victim)
             elif request.spec.canvas:
                 self.frees_an_index |= request.unconfirmed > 0
             elif known + request.unconfirmed >= request.max_length:
@@ -41,11 +45,7 @@ class StepBuilder:
                 self._decoding.append(request)
                 longest = known + (request.unconfirmed + 1) * rows_per_request
                 if longest - 1 > request.reserved_tokens:  # The last token gets no KV.
-                    length = min(longest, request.max_length) - 1
-                    while request.is_running and not self._cache.extend(
-                        request, length, self._plan
-                    ):
-                        self.preempt(choose_victim())
+                    self._extend(request, min(longest, request.max_length) - 1, choose_victim)
         self.budget = self._config.prefill_budget(len(self._decoding))
 
     def has_chunk(self, request: Request) -> bool:
@@ -85,7 +85,7 @@ class StepBuilder:
     def finish(self, reads: Sequence[Request], speculates: bool) -> tuple[StepPlan, Outputs]:
         """The plan, in which `reads` read their canvases, and who gets the tokens it samples."""
         plan, outputs = self._plan, Outputs()
-        self._cache.end_step()
+        self._cache.end_step(plan)
         plan.speculates, rows_per_request = speculates, self._config.decode_rows(speculates)
         # Longest first, so that attention does not end with the device waiting on one request.
         for request in sorted(self._decoding, key=attrgetter("reserved_tokens"), reverse=True):
@@ -107,6 +107,10 @@ class StepBuilder:
                     Deferral(request.request_index, indices.start, len(indices), grammar)
                 )
         return plan, outputs
+
+    def _extend(self, request: Request, length: int, choose_victim: Callable[[], Request]) -> None:
+        while request.is_running and not self._cache.extend(request, length, self._plan):
+            self.preempt(choose_victim())
 
 
 def _chunk(

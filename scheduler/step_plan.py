@@ -39,6 +39,15 @@ class NewPage(msgspec.Struct, frozen=True, array_like=True):
     page: int
 
 
+class PageRun(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive new entries of one of a request's layer tables."""
+
+    request_index: int
+    table: int
+    index: int
+    pages: tuple[int, ...]
+
+
 class Scoring(msgspec.Struct, frozen=True, array_like=True):
     """Asks for prompt logprobs: the chunk's token at `offset + i` predicts `next_ids[i]`."""
 
@@ -81,6 +90,7 @@ class StepPlan(msgspec.Struct, array_like=True):
     logprobs: dict[int, LogprobQuery] = {}  # By index among the sampled tokens.
     deferrals: list[Deferral] = []
     speculates: bool = True  # If not, a draft proposes nothing, and only reads the step's tokens.
+    page_runs: list[PageRun] = []
 
     @property
     def counts(self) -> BatchCounts:

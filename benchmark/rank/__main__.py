@@ -17,6 +17,7 @@ from distributed.errors import StartupError
 from distributed.topology import round_up
 from launch.build_tools import add_ninja_to_path
 from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.layer_tables import without_layer_tables
 from model_executor.planning.step_time import Rates, time_by_part
 from model_executor.planning.step_work import StepWork
 from runtime.flags.config import read_config, topology_of
@@ -70,7 +71,8 @@ def read_rank_config(flags: Namespace) -> ExecutorConfig:
     # Nothing prefills, so start-up need not prepare for large steps.
     flags.chunked_prefill_size = flags.batch
     flags.disable_prefill_cuda_graph = True
-    config = read_config(flags).resolve_auto(has_gpu=True)
+    # No scheduler runs, so a sliding window keeps its pages, which changes nothing that is read.
+    config = without_layer_tables(read_config(flags)).resolve_auto(has_gpu=True)
     if flags.context >= (longest := config.limits.context_length):
         raise StartupError(f"--context {flags.context} must be below the context length, {longest}")
     return config

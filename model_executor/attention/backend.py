@@ -9,6 +9,7 @@ from torch import Tensor
 from distributed.topology import Placement
 from model_executor.kernels.interface import PREFILL_TILE_TOKENS, Kernels, QueryTiles
 from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.layer_tables import PlacedState
 from model_executor.state.request_table import RequestTable
 from model_executor.upload import upload
 from scheduler.step_plan import PrefillChunk
@@ -20,6 +21,7 @@ class BackendContext(NamedTuple):
     kernels: Kernels
     table: RequestTable
     dtype: torch.dtype
+    states: Sequence[PlacedState]  # The model's own.
 
 
 class StepLayout(NamedTuple):

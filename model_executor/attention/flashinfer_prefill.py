@@ -53,11 +53,20 @@ class FlashInferPrefill:
 
     def plan(self, chunks: Sequence[PrefillChunk], first_token: int) -> Attend:
         heads, page_size, device = self._heads, self._page_size, self._page_table.device
-        page_counts = [ceil_div(chunk.end, page_size) for chunk in chunks]
+        # FlashInfer loads whole blocks of keys before it masks them, so it is not shown the pages
+        # behind a window. Its masks go by distance from the last key, which that does not change.
+        spans = [
+            range(heads.first_key(chunk.start) // page_size, ceil_div(chunk.end, page_size))
+            for chunk in chunks
+        ]
+        page_counts = [len(span) for span in spans]
+        lengths = [
+            one.end - span.start * page_size for one, span in zip(chunks, spans, strict=True)
+        ]
         request_indices, columns = upload(
             device,
             np.repeat([chunk.request_index for chunk in chunks], page_counts),
-            np.concatenate([np.arange(count) for count in page_counts]),
+            np.concatenate([np.arange(span.start, span.stop) for span in spans]),
         )
         query_starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
         tokens = slice(first_token, first_token + query_starts[-1])
@@ -81,7 +90,7 @@ class FlashInferPrefill:
             sm_scale=heads.scale,
             window_left=-1 if heads.window is None else heads.window - 1,
             q_data_type=heads.dtype,
-            seq_lens=on_host([chunk.end for chunk in chunks]),
+            seq_lens=on_host(lengths),
             max_token_per_sequence=max(len(chunk.token_ids) for chunk in chunks),
             disable_split_kv=True,
         )

@@ -92,7 +92,7 @@ class LatentBackend(Backend):
         return extensions
 
     def _kv_chunk(self, plan: KvChunkPlan) -> KvChunk:
-        config, _, kernels, table, _ = self._context
+        config, kernels, table = self._context.config, self._context.kernels, self._context.table
         request_indices, positions, tiles = upload(
             table.entries.device, *plan.keys(), plan.longest_tiles_first()
         )

@@ -21,24 +21,37 @@ class PagedBackend(Backend):
             window=spec.window if slides else None,
             fp8_cache=config.fp8_cache,
         )
-        self._flashinfer = None
+        tables = {one.table for one in context.states if one.state == self._heads.cache}
+        self._page_tables = {table: context.table.page_tables[table] for table in sorted(tables)}
+        self._flashinfer = {}
         self.uses_flashinfer = _wants_flashinfer(spec, context)
         if self.uses_flashinfer:
             from model_executor.attention.flashinfer_prefill import FlashInferPrefill
 
-            page_size = config.limits.page_size
-            self._flashinfer = FlashInferPrefill(self._heads, context.table.pages, page_size)
+            self._flashinfer = {
+                table: FlashInferPrefill(self._heads, pages, config.limits.page_size)
+                for table, pages in self._page_tables.items()
+            }
 
     def build(self) -> None:
-        if self._flashinfer:
-            self._flashinfer.build()
+        if self._flashinfer:  # Every table uses the same kernel.
+            next(iter(self._flashinfer.values())).build()
 
-    def plan(self, step: StepLayout) -> list[Attend]:
-        work = [self._kernels.plan_paged_attention(tiles, self._heads) for tiles in step.tiles]
-        if step.chunks and self._flashinfer:
-            work.append(self._flashinfer.plan(step.chunks, step.tiled_tokens))
-        elif step.chunks:
-            work.append(self._kernels.plan_paged_attention(step.chunk_tiles(), self._heads))
+    def plan(self, step: StepLayout) -> dict[int, list[Attend]]:
+        """The work of a layer, by its cache's page table."""
+        all_tiles = list(step.tiles)
+        if step.chunks and not self._flashinfer:
+            all_tiles.append(step.chunk_tiles())
+        work = {
+            table: [
+                self._kernels.plan_paged_attention(tiles._replace(page_table=pages), self._heads)
+                for tiles in all_tiles
+            ]
+            for table, pages in self._page_tables.items()
+        }
+        if step.chunks:
+            for table, prefill in self._flashinfer.items():
+                work[table].append(prefill.plan(step.chunks, step.tiled_tokens))
         return work
 
 

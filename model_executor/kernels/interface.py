@@ -48,11 +48,20 @@ class SlotTokens(Protocol):
 
 
 class LayerCache(NamedTuple):
-    """One `PagedState`'s part of the KV pool. A latent cache's values have no columns."""
+    """One `PagedState`'s part of the KV pool. A latent cache's values have no columns.
+
+    Each page is contiguous. Only a latent cache's pages are sure to be adjacent.
+    """
 
     keys: Tensor  # [pages, heads, page_size, key dim]
     values: Tensor  # [pages, heads, page_size, value dim]
     scales: Tensor | None = None  # For FP8 pages: a float32 factor for keys, and one for values.
+    table: int = 0  # The page table that lists its pages.
+
+    @property
+    def page_stride(self) -> int:
+        """The distance from one page to the next, in heads."""
+        return self.keys.stride(0) // self.keys.shape[2:].numel()
 
 
 class Query(NamedTuple):
@@ -101,6 +110,10 @@ class HeadLayout(NamedTuple):
     # Only a latent cache gives these, since its kernel is chosen by them.
     page_size: int = 1
     tail_dim: int = 0  # The keys' rotary columns.
+
+    def first_key(self, position: int) -> int:
+        """The first position that a query sees. Pages before it may belong to other requests."""
+        return 0 if self.window is None else max(position - self.window + 1, 0)
 
 
 class ExpertWeights(NamedTuple):

@@ -47,7 +47,12 @@ class Attention:
         context, query = self._context, qkv[:, : self._query_heads]
         cos_sin, query_gains = context.rotary
         context.kernels.rope_and_store(
-            qkv, batch.tokens, cos_sin, cache, self._qk_norm, context.model.norm_eps
+            qkv,
+            batch.table_tokens[cache.table],
+            cos_sin,
+            cache,
+            self._qk_norm,
+            context.model.norm_eps,
         )
         if query_gains is not None:
             query.mul_(query_gains.index_select(0, batch.tokens.positions))
@@ -61,5 +66,5 @@ class Attention:
         bias: Tensor | None,
         out: Tensor,
     ) -> None:
-        for attend in step[self._spec]:
+        for attend in step[self._spec][cache.table]:
             attend(Query(query, bias=bias), cache, out)

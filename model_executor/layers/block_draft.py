@@ -22,13 +22,15 @@ class DraftAttention(Attention):
         bias = None if self._qkv.bias is None else self._qkv.bias[after_queries]
         self._keys_and_values = Linear(self._qkv.weight.rows(after_queries), bias)
 
-    def store(self, features: Tensor, tokens: Tokens, caches: Sequence[LayerCache]) -> None:
+    def store(
+        self, features: Tensor, table_tokens: Sequence[Tokens], caches: Sequence[LayerCache]
+    ) -> None:
         """Cache keys and values that are made from `features`, [tokens, hidden]."""
         context = self._context
         heads = self._keys_and_values(features).view(len(features), -1, self._spec.head_dim)
         cache, cos_sin = caches[self._cache_index], context.rotary.cos_sin
         context.kernels.rope_and_store(
-            heads, tokens, cos_sin, cache, self._qk_norm, context.model.norm_eps
+            heads, table_tokens[cache.table], cos_sin, cache, self._qk_norm, context.model.norm_eps
         )
 
 
@@ -39,6 +41,6 @@ class DraftBackend(PagedBackend):
         super().__init__(spec, context._replace(config=config))
         self._bidirectional = not spec.causal
 
-    def plan(self, step: StepLayout) -> list[Attend]:
+    def plan(self, step: StepLayout) -> dict[int, list[Attend]]:
         tiles = [one._replace(bidirectional=self._bidirectional) for one in step.tiles]
         return super().plan(step._replace(tiles=tiles))

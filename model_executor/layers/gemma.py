@@ -31,7 +31,7 @@ class GemmaAttention(Attention):
         self, x: Tensor, qkv: Tensor, cache: LayerCache, batch: ForwardBatch
     ) -> Query:
         if self._borrows:  # Given a cache of no heads, the kernel encodes only the queries.
-            cache = LayerCache(cache.keys[:, :0], cache.values[:, :0], cache.scales)
+            cache = cache._replace(keys=cache.keys[:, :0], values=cache.values[:, :0])
         else:
             values = qkv[:, -cache.values.shape[1] :]
             self._context.kernels.norm_heads(values, None, None, self._context.model.norm_eps)

@@ -45,7 +45,7 @@ class InklingAttention(Attention):
         keys_and_values.copy_(self._convolve(keys_and_values, batch))
         # With no rotary table, this kernel only normalises and stores.
         context.kernels.rope_and_store(
-            qkv, batch.tokens, None, cache, self._qk_norm, context.model.norm_eps
+            qkv, batch.table_tokens[cache.table], None, cache, self._qk_norm, context.model.norm_eps
         )
         return Query(query, bias=self._relative_bias(x, query, batch.tokens.positions))
 

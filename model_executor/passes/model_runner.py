@@ -17,9 +17,9 @@ from model_executor.batch import ForwardBatch, StepAttention
 from model_executor.kernels.interface import LayerCache, Tokens
 from model_executor.layers.decoder import Decoder
 from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.layer_tables import PlacedState
 from model_executor.planning.runners import ModelConfig
 from model_executor.state.aux_states import AuxStates
-from model_executor.state.kv_cache import allocate_cache
 from model_executor.state.request_table import RequestTable
 
 
@@ -42,19 +42,17 @@ class ModelRunner:
         groups: ProcessGroups,
         table: RequestTable,
         logits: Tensor,
-        cache_scales: Tensor | None,
+        states: Sequence[PlacedState],
     ) -> None:
-        """`logits` is the buffer that all runners share. An FP8 cache has `cache_scales`."""
+        """`logits` is the buffer that all runners share. `states` are the model's paged ones."""
         self.decoder = decoder
         self.kernels = decoder.kernels
         self.dtype, self.device = decoder.weights.dtype, decoder.weights.device
         self.table = table
         self.limits = config.limits
-        self.attention = AttentionPlanner(
-            model.spec, BackendContext(config, decoder.placement, self.kernels, table, self.dtype)
-        )
+        context = BackendContext(config, decoder.placement, self.kernels, table, self.dtype, states)
+        self.attention = AttentionPlanner(model.spec, context)
         self.caches: list[LayerCache] = []
-        self._cache_scales = cache_scales
         self._is_draft = model.is_draft
         self._groups = groups
         self._logits = logits
@@ -78,12 +76,6 @@ class ModelRunner:
                 self.dtype,
                 self.device,
             )
-
-    def allocate_cache(self, page_count: int) -> None:
-        states = self.decoder.spec.paged_states(self.decoder.placement)
-        self.caches = allocate_cache(
-            states, page_count, self.limits.page_size, self.dtype, self.device, self._cache_scales
-        )
 
     def taking_part(
         self, own: BatchCounts, everyone: Sequence[BatchCounts]
@@ -116,8 +108,18 @@ class ModelRunner:
     ) -> Tensor:
         scattered = self._gathers.attn_tp_gather
         exchange = RowExchange(self._groups, shape, self.group_index, scattered, workspace)
+        located = self.table.locate(tokens, request_indices)
+        if self.aux_states and self.limits.table_windows:
+            self.aux_states.request_indices[: len(request_indices)].copy_(request_indices)
         batch = ForwardBatch(
-            tokens, request_indices, snapshots, is_real, self.caches, exchange, breaks, input_states
+            located,
+            request_indices,
+            snapshots,
+            is_real,
+            self.caches,
+            exchange,
+            breaks,
+            input_states,
         )
         return self.decoder.forward(batch, self.aux_states)
 

@@ -3,6 +3,8 @@
 import msgspec
 
 from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.layer_tables import PageLayout
+from scheduler.footprint import token_pages
 
 MIB = 2**20
 # Logprobs and deferred draws copy at most this many rows of the logits at a time.
@@ -36,10 +38,9 @@ class RankBudget(msgspec.Struct, frozen=True):
 
 
 def kv_bytes_per_token(config: ExecutorConfig, rank: int) -> int:
-    placement = config.topology.placement(rank)
-    states = (state for model in config.models for state in model.spec.paged_states(placement))
-    values = sum(state.heads * (state.key_dim + state.value_dim) for state in states)
-    return values * config.cache_item_size
+    """For a token that every layer keeps."""
+    layout = PageLayout.of(config, config.topology.placement(rank))
+    return layout.width * config.limits.kv_tables * config.cache_item_size
 
 
 def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
@@ -61,7 +62,8 @@ def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
 
 def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
     page_size = config.limits.page_size
-    page_bytes = (kv_bytes_per_token(config, rank) + HISTORY_BYTES) * page_size
+    history_bytes = HISTORY_BYTES * token_pages(config.limits, page_count=1)
+    page_bytes = (kv_bytes_per_token(config, rank) + history_bytes) * page_size
     pages = pool_bytes // page_bytes - 1  # One page is the padding page.
     if config.max_total_tokens is not None:
         pages = min(pages, config.max_total_tokens // page_size)
@@ -95,6 +97,8 @@ def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget
     # Logits are copied after the forward has freed its activations, so only the larger counts.
     scratch = max(activations * size, COPIED_ROWS * vocab_size * 4)
     overhead = rotary + scratch + eager_logits + bytes_needed_later(config, rank)
+    table_entries = limits.max_running_requests * limits.pages_for(limits.context_length)
+    overhead += len(limits.table_windows) * table_entries * 4
     overhead += (
         CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + (topology.tp_size > 1) * STACK_BYTES
     )

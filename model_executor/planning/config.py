@@ -33,6 +33,8 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     fixes_running_requests: bool = (
         False  # If not, slot state that does not fit may lower the limit.
     )
+    # The table of each paged state of each model in turn, if `limits` has layer tables.
+    layer_tables: tuple[int, ...] = ()
 
     @property
     def models(self) -> list[ModelConfig]:

@@ -98,7 +98,7 @@ class StepWork:
             yield self._gemm(parameter, own_rows if is_whole else rows, share)
         if states := block.paged_states(placement):
             keys = self._batch * min(self._context, cost.most_keys or self._context)
-            values = sum(state.heads * (state.key_dim + state.value_dim) for state in states)
+            values = sum(state.width for state in states)
             flops = keys * config.limits.rows_per_request * cost.flops_per_key
             yield Work("attention", keys * values * config.cache_item_size, flops)
         for state in block.slot_states(hidden, placement, config.limits.draft_steps):

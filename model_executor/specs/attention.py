@@ -56,7 +56,7 @@ class AttentionSpec(BlockSpec, frozen=True):
     def cache(self, placement: Placement) -> PagedState:
         """The keys and values that it attends to."""
         _, kv_heads = self.heads(placement.attention)
-        return PagedState(len(kv_heads), self.head_dim, self.head_dim)
+        return PagedState(len(kv_heads), self.head_dim, self.head_dim, self.window)
 
     def paged_states(self, placement: Placement) -> list[PagedState]:
         return [self.cache(placement)]

@@ -17,6 +17,12 @@ class PagedState(NamedTuple):
     heads: int
     key_dim: int
     value_dim: int  # 0 when the values are a part of the keys.
+    window: int | None = None  # If set, a token reads only this many, its own included.
+
+    @property
+    def width(self) -> int:
+        """Its values for one token."""
+        return self.heads * (self.key_dim + self.value_dim)
 
 
 class SlotState(NamedTuple):

@@ -1,6 +1,6 @@
 """Drafts a block of tokens in one forward, for DFlash and DSpark.
 
-The draft's KV pool lies under the target's page table. A block writes its own keys and values to
+The draft's KV pool lies under the target's page tables. A block writes its own keys and values to
 the slots from its anchor on. After verification, `follow` overwrites those same slots from the
 target's hidden states. So every confirmed token's slot is right, whatever was accepted, and the
 slots after them are written again by the next block before it reads them.
@@ -99,7 +99,8 @@ class BlockDrafter:
             self._store(self._states.first(rows))
 
     def _store(self, states: AuxStates) -> None:
-        self._decoder.store(states, self._model.caches)
+        table_tokens = self._model.table.locate(states.tokens, states.request_indices)
+        self._decoder.store(states.hidden, table_tokens, self._model.caches)
 
     def _write_proposals(self, forward: Forward, _: int) -> Sampled:
         sampled, steps = forward(range(self._spec.block_rows)), self._spec.steps

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from distributed.topology import Placement
 from model_executor.batch import ForwardBatch
-from model_executor.kernels.interface import LayerCache
+from model_executor.kernels.interface import LayerCache, Tokens
 from model_executor.layers.block_draft import DraftAttention
 from model_executor.layers.decoder import Decoder
 from model_executor.layers.norm import RmsNorm
 from model_executor.models.block_draft import FC, HIDDEN_NORM, MARKOV_IN, MARKOV_OUT
 from model_executor.speculative.block_spec import BlockDraft
-from model_executor.state.aux_states import AuxStates
 from model_executor.weights.loader import ParameterSet, Weights
 from scheduler.config import SchedulerConfig
 
@@ -51,8 +50,10 @@ class BlockDecoder(Decoder):
         batch.tokens.ids.view(-1, self._draft.block_rows)[:, 1:].fill_(self._draft.mask_id)
         return super().embed(batch)
 
-    def store(self, states: AuxStates, caches: Sequence[LayerCache]) -> None:
+    def store(
+        self, hidden: Tensor, table_tokens: Sequence[Tokens], caches: Sequence[LayerCache]
+    ) -> None:
         """Cache every layer's keys and values for tokens that the target has just read."""
-        features = self._hidden_norm(self._fc.linear(states.hidden))
+        features = self._hidden_norm(self._fc.linear(hidden))
         for attention in self._attentions:
-            attention.store(features, states.tokens, caches)
+            attention.store(features, table_tokens, caches)

@@ -12,10 +12,12 @@ from model_executor.executor import Executor
 from model_executor.layers.decoder import Decoder
 from model_executor.passes.dummy_steps import dummy_step, warm_up_steps
 from model_executor.passes.mixed_pass import MixedPass
+from model_executor.planning.budget import kv_bytes_per_token
 from model_executor.startup.devices import RankContext
 from model_executor.startup.loading import UnfilledModel, open_model
 from model_executor.startup.phases import Phase, gib, phase
 from model_executor.startup.pool_size import consolidate_cache, count_pages
+from scheduler.footprint import longest_request
 from scheduler.step_plan import StepPlan
 
 SMALLER_STEPS = "lower --chunked-prefill-size, --max-running-requests or --page-size"
@@ -58,9 +60,12 @@ def start_executor(
         static_bytes = sum(one.weights.nbytes + one.slot_states.nbytes for one in decoders)
         page_count = count_pages(context, static_bytes)
         executor.allocate_cache(page_count)
-        caches = (cache for model in executor.models for cache in model.caches)
-        size = sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
-        current.status = f"{page_count * config.limits.page_size:,} tokens, {gib(size)}"
+        tokens = page_count * config.limits.page_size
+        size = tokens * kv_bytes_per_token(config, context.rank)
+        current.status = f"{tokens:,} tokens, {gib(size)}"
+        if config.limits.table_windows:
+            longest = longest_request(config.limits, page_count)
+            current.status += f"; with its sliding windows, a request may have {longest:,}"
 
     for runner in executor.passes:
         _capture(executor, runner)

@@ -14,6 +14,7 @@ class AuxStates(NamedTuple):
     layers: tuple[int, ...]
     hidden: Tensor  # [rows, layers * hidden size]: those layers' outputs, side by side.
     tokens: Tokens
+    request_indices: Tensor  # Kept only with layer tables, whose KV slots follow from them.
 
     @classmethod
     def allocate(
@@ -25,11 +26,12 @@ class AuxStates(NamedTuple):
         device: torch.device,
     ) -> "AuxStates":
         hidden = torch.zeros(rows, len(layers) * hidden_size, dtype=dtype, device=device)
-        columns = (torch.zeros(rows, dtype=torch.int32, device=device) for _ in Tokens._fields)
-        return cls(layers, hidden, Tokens(*columns))
+        indices = torch.zeros(rows, dtype=torch.int32, device=device)
+        return cls(layers, hidden, Tokens(*(indices.clone() for _ in Tokens._fields)), indices)
 
     def first(self, rows: int) -> "AuxStates":
-        return AuxStates(self.layers, self.hidden[:rows], self.tokens.first(rows))
+        tokens, request_indices = self.tokens.first(rows), self.request_indices[:rows]
+        return AuxStates(self.layers, self.hidden[:rows], tokens, request_indices)
 
     def keep_tokens(self, tokens: Tokens) -> None:
         for kept, column in zip(self.tokens, tokens, strict=True):

@@ -1,38 +1,51 @@
 """The paged KV pool on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from model_executor.kernels.fp8_matrix import E4M3
 from model_executor.kernels.interface import LayerCache
-from model_executor.specs.block import PagedState
+from model_executor.planning.layer_tables import PageLayout, PlacedState
+from scheduler.config import SchedulerConfig
 
 
-def allocate_cache(
-    states: Sequence[PagedState],
+def allocate_caches(
+    layout: PageLayout,
+    limits: SchedulerConfig,
     page_count: int,
-    page_size: int,
     dtype: torch.dtype,
     device: torch.device,
-    scales: Tensor | None,
-) -> list[LayerCache]:
-    """A cache for each of `states`, with `page_count` usable pages and the padding page.
+    scales: Sequence[Tensor | None],
+) -> list[list[LayerCache]]:
+    """Each model's caches, with `page_count` usable pages for each table, and the padding page.
 
-    The pages are FP8 if `scales`, [states, 2], is given. They are not cleared, since nothing reads
-    a KV slot before writing it.
+    The pages are FP8 if each model has `scales`, [states, 2]. They are not cleared, since nothing
+    reads a KV slot before writing it.
     """
-    shapes = [
-        (page_count + 1, state.heads, page_size, dim)
-        for state in states
-        for dim in (state.key_dim, state.value_dim)
-    ]
-    sizes = [torch.Size(shape).numel() for shape in shapes]
+    pages, page_size = page_count * limits.kv_tables + 1, limits.page_size
+    dtype = dtype if scales[0] is None else E4M3
     # The pool is one allocation, so that the allocator rounds its size up only once.
-    pool = torch.empty(sum(sizes), dtype=dtype if scales is None else E4M3, device=device)
-    tensors = [part.view(shape) for part, shape in zip(pool.split(sizes), shapes, strict=True)]
+    pool = torch.empty(pages * page_size * layout.width, dtype=dtype, device=device)
+
+    def keys_and_values(placed: PlacedState) -> Iterator[Tensor]:
+        state, start = placed.state, placed.offset * page_size
+        for dim in (state.key_dim, state.value_dim):
+            size = state.heads * page_size * dim
+            if limits.kv_tables > 1:  # Any table may take a page, so a page's layers lie together.
+                first, stride = start, page_size * layout.width
+            else:  # Each layer's pages lie together, as the kernels of a latent cache require.
+                first, stride = pages * start, size
+            shape = pages, state.heads, page_size, dim
+            yield pool.as_strided(shape, (stride, page_size * dim, dim, 1), first)
+            start += size
+
+    def cache(placed: PlacedState, scale: Tensor | None) -> LayerCache:
+        keys, values = keys_and_values(placed)
+        return LayerCache(keys, values, scale, placed.table)
+
     return [
-        LayerCache(keys, values, None if scales is None else scales[index])
-        for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True))
+        [cache(one, None if own is None else own[index]) for index, one in enumerate(placed)]
+        for placed, own in zip(layout.models, scales, strict=True)
     ]

@@ -26,7 +26,7 @@ LAST_TOKEN = 32
 BANNED_IDS = LAST_TOKEN + max(1 + MAX_DRAFT_STEPS, MAX_CANVAS_LENGTH)
 BIAS_IDS = BANNED_IDS + MAX_STOP_TOKEN_IDS
 BIASES = BIAS_IDS + MAX_BIASES
-PAGES = BIASES + MAX_BIASES
+PAGES = BIASES + MAX_BIASES  # Page table 0, and then any layer tables.
 
 # Given in place of a token's id, this has the id read from the request's table entry. The token's
 # position is then an offset from the request's last token.

@@ -11,6 +11,7 @@ from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_deco
 from launch.launcher import RankLocation
 from model_executor.models.registry import read_model_spec
 from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.layer_tables import with_layer_tables
 from model_executor.planning.runners import ModelConfig
 from model_executor.planning.splitting import check_split
 from model_executor.specs.model import Canvas, ModelSpec
@@ -83,7 +84,7 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         )
     check_split([target, draft.model] if draft else [target], topology)
     locations = locations_of(flags, topology)
-    return ExecutorConfig(
+    config = ExecutorConfig(
         target=target,
         draft=draft,
         topology=topology,
@@ -102,6 +103,7 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         watchdog_timeout=flags.watchdog_timeout,
         fixes_running_requests=flags.max_running_requests is not None,
     )
+    return with_layer_tables(config)
 
 
 def _dtype(flags: Namespace) -> Any:

@@ -28,6 +28,7 @@ from runtime.frontend.watchdog import TICK_SECONDS, Watchdog
 from runtime.grammar.builders import GrammarBuilders
 from runtime.messages import Output, RankOptions, Ready
 from runtime.text.tokenizer import Tokenizer, load_tokenizer
+from scheduler.footprint import longest_request
 
 logger = logging.getLogger(__name__)
 DRAINING = "the server is shutting down"
@@ -155,7 +156,7 @@ class FrontEnd:
         limits = RequestLimits(
             vocab_size=model.vocab_size,
             context_length=config.limits.context_length,
-            pool_tokens=min(page_counts) * config.limits.page_size,
+            pool_tokens=longest_request(config.limits, min(page_counts)),
             group_count=len(page_counts),
             max_queued=self.flags.max_queued_requests,
             eos_token_ids=frozenset(

@@ -36,7 +36,7 @@ def check_total(count: int, most: int, things: str, field: str) -> None:
 class RequestLimits:
     vocab_size: int
     context_length: int
-    pool_tokens: int
+    pool_tokens: int  # The longest request that a group's KV pool holds.
     group_count: int
     max_queued: int
     eos_token_ids: frozenset[int]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runtime.frontend.prefix_blocks import Block, RecentBlocks, blocks_of
 from scheduler.cache.prefix_key import PrefixKey
 from scheduler.config import SchedulerConfig
+from scheduler.footprint import token_pages
 
 # A group is too busy to be chosen once it has this many more requests than the least busy one.
 SLACK_REQUESTS = 4
@@ -50,7 +51,10 @@ class Router:
     def __init__(self, page_counts: Sequence[int], limits: SchedulerConfig) -> None:
         self.page_counts = page_counts
         self.limits = limits
-        self._groups = [_Group(RecentBlocks(count * limits.page_size)) for count in page_counts]
+        self._groups = [
+            _Group(RecentBlocks(token_pages(limits, count) * limits.page_size))
+            for count in page_counts
+        ]
         self._uses_prefixes = limits.radix_cache and len(page_counts) > 1
 
     def assign(self, prompts: Iterable[Prompt]) -> list[Route]:

@@ -13,6 +13,7 @@ from runtime import __version__
 from runtime.flags.parser import KEY_FLAGS
 from runtime.frontend.rank_link import RankLink
 from runtime.messages import Ready, Status
+from scheduler.footprint import longest_request
 
 
 def describe_server(
@@ -60,6 +61,7 @@ def describe_server(
         "canvas": config.target.spec.canvas and msgspec.structs.asdict(config.target.spec.canvas),
         "max_total_num_tokens": min(pools),
         "total_kv_tokens": sum(pools),
+        "max_request_tokens": longest_request(limits, min(pools) // limits.page_size),
         "capture_plans": capture_plans,
         "breakable_runners": [name for name, one in config.runners().items() if one.breakable],
         "busiest_batch_sizes": {

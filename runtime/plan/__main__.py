@@ -21,8 +21,10 @@ from runtime.flags.foreign import describe_ignored
 from runtime.flags.parser import build_parser, parse_flags
 from runtime.flags.values import checked, positive_int
 from runtime.frontend.server_info import describe_plan, describe_precision
+from runtime.plan.capacity import capacities, print_capacities
 from runtime.plan.estimate import add_estimate_flags, estimate_step, is_requested, print_estimate
 from runtime.plan.traffic import Fit, fit_traffic
+from scheduler.footprint import longest_request
 
 H100_GIB = 79.6
 
@@ -55,7 +57,7 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def plan_report(config: ExecutorConfig, budgets: list[RankBudget]) -> dict[str, Any]:
-    topology = config.topology
+    topology, limits = config.topology, config.limits
     pools = [
         min(budgets[rank].kv_tokens for rank in topology.members(g))
         for g in range(topology.group_count)
@@ -69,6 +71,7 @@ def plan_report(config: ExecutorConfig, budgets: list[RankBudget]) -> dict[str, 
         "graph_backend": config.graphs.backend,
         "max_total_num_tokens": min(pools),
         "total_kv_tokens": sum(pools),
+        "max_request_tokens": longest_request(limits, min(pools) // limits.page_size),
         "capture_plans": [describe_plan(plan) for plan in config.capture_plans().values()],
         "ranks": [_describe_budget(budget) for budget in budgets],
     }
@@ -200,12 +203,17 @@ def _run() -> None:
     budgets = [estimate_budget(config, rank, share) for rank, share in enumerate(shares)]
     report = plan_report(config, budgets)
     estimate = estimate_step(config, flags)
+    fitting = capacities(config, shares, flags.context) if config.limits.table_windows else []
     if flags.json:
+        if fitting:
+            report["requests_fitting"] = msgspec.to_builtins(fitting)
         if is_requested(flags):
             report["decode_step_estimate"] = msgspec.to_builtins(estimate)
         print(json.dumps(report, indent=1))
     else:
         print_tables(config, budgets, flags.gpu_memory_gib)
+        if fitting and report["max_total_num_tokens"]:
+            print_capacities(fitting, report["max_request_tokens"])
         if config.device == "cuda" or is_requested(flags):
             print_estimate(estimate, config, report["max_total_num_tokens"])
     if flags.require_fit and not report["max_total_num_tokens"]:

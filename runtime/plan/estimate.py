@@ -12,6 +12,7 @@ from model_executor.planning.config import ExecutorConfig
 from model_executor.planning.step_time import PartTime, Rates, time_by_part
 from model_executor.planning.step_work import StepWork
 from runtime.flags.values import checked, positive_int
+from scheduler.footprint import pages_held
 
 DEFAULT_BATCH = 128
 DEFAULT_CONTEXT = 4096
@@ -86,7 +87,9 @@ def print_estimate(estimate: StepEstimate, config: ExecutorConfig, kv_tokens: in
     )
     if config.draft:
         console.print("It is the target's verification alone, without the draft's steps.")
-    if estimate.batch * estimate.context > kv_tokens:
+    limits = config.limits
+    pages = estimate.batch * pages_held(limits, limits.pages_for(estimate.context))
+    if pages * limits.page_size > kv_tokens:
         console.print("A group's KV pool is too small for that batch.")
     table = Table("on a rank", "operations", "GB", "GFLOP", "estimated ms")
     for name, part in estimate.parts.items():

@@ -32,7 +32,7 @@ class CacheManager:
 
     @property
     def evictable_pages(self) -> int:
-        return self._tree.evictable_pages
+        return self.available_pages - self.free_pages
 
     @property
     def available_pages(self) -> int:
@@ -52,7 +52,7 @@ class CacheManager:
         same_parent = not index or request.match.pages[index - 1] == prefilling.pages[index - 1]
         return same_parent and request.key.page(index) == prefilling.key.page(index)
 
-    def pages_freed(self, victim: Request, request: Request) -> int:
+    def pages_freed(self, victim: Request, request: Request, admission: AdmissionPlan) -> int:
         """How many pages releasing `victim` would gain for `request`, which was just placed."""
         return len(victim.pages) - self._tree.count_kept(victim.pages, request.match.pages)
 
@@ -67,10 +67,14 @@ class CacheManager:
             forks = cached_pages and self._tree.has_children(request.match.pages[cached_pages - 1])
             kept = len(request.token_ids) - max(self._config.template_tail, 1)
             request.snapshot_pages = (cached_pages if forks else 0, request.key.pages_within(kept))
-            found = self._snapshots.find(request.key, cached_pages)
+            found = self._snapshots.find(
+                request.key, cached_pages, lambda pages: self._resumable(request, pages) == pages
+            )
             if found is None:
                 return None
             cached_pages, snapshot = found
+        else:
+            cached_pages = self._resumable(request, cached_pages)
         held_by_others = min(cached_pages, self._tree.count_held(request.match.pages))
         return AdmissionPlan(cached_pages, snapshot, self._pages_to_start(request) - held_by_others)
 
@@ -85,7 +89,7 @@ class CacheManager:
 
     def extend(self, request: Request, length: int, plan: StepPlan) -> bool:
         """Give a running request pages for `length` tokens. Returns False if the pool runs out."""
-        while request.reserved_tokens < length:
+        while len(request.pages) * self._config.page_size < length:
             if not self._tree.available_pages:
                 return False
             (page,) = self._tree.allocate(1)
@@ -118,7 +122,8 @@ class CacheManager:
         request.pages = []
         request.reserved_tokens = 0
 
-    def end_step(self) -> None:
+    def end_step(self, plan: StepPlan) -> None:
+        """Called once every decision for `plan` is made."""
         self._snapshots.end_step()
 
     def flush(self) -> None:
@@ -132,6 +137,10 @@ class CacheManager:
         pages = len(request.match.pages)
         if request.unscored:  # A token's logprob comes from the forward of the token before it.
             pages = min(pages, (request.unscored.start - 1) // self._config.page_size)
+        return pages
+
+    def _resumable(self, request: Request, pages: int) -> int:
+        """The longest prefix, within `pages` of its match, whose KV the next token would find."""
         return pages
 
     def _pages_to_start(self, request: Request) -> int:

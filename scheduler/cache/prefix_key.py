@@ -47,6 +47,11 @@ class PrefixKey:
             digests.append(blake2b(digests[-1] + page.tobytes(), digest_size=16).digest())
         return digests[pages]
 
+    def digests(self, start: int, end: int) -> list[bytes]:
+        """For each page from `start` to `end`, the hash of the prefix that it ends."""
+        self.digest(end)
+        return self._digests[start + 1 : end + 1]
+
     def count_in(self, digests: Container[bytes], max_pages: int) -> int:
         """The pages of the longest prefix in `digests`, which must hold the shorter ones too."""
         lengths = range(1, max_pages + 1)

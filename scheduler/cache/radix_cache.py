@@ -44,10 +44,6 @@ class RadixCache:
         return len(self._free)
 
     @property
-    def evictable_pages(self) -> int:
-        return len(self._evictable)
-
-    @property
     def available_pages(self) -> int:
         return len(self._free) + len(self._evictable)
 

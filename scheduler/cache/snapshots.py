@@ -4,7 +4,7 @@ A model with slot state can resume from cached pages only where a snapshot was t
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 
 from scheduler.cache.prefix_key import PrefixKey
@@ -21,8 +21,10 @@ class Snapshots:
         self._slots: OrderedDict[Prefix, int] = OrderedDict()  # Least recently used first.
         self._planned: dict[Prefix, int] = {}  # The slots that the step being planned will fill.
 
-    def find(self, key: PrefixKey, max_pages: int) -> tuple[int, int] | None:
-        """The longest prefix with a snapshot: its number of pages, and the slot to restore.
+    def find(
+        self, key: PrefixKey, max_pages: int, has_kv: Callable[[int], bool]
+    ) -> tuple[int, int] | None:
+        """The longest prefix with a snapshot and its KV: its pages, and the slot to restore.
 
         Returns None if the step being planned takes a longer one, which is worth a step's wait.
         """
@@ -31,7 +33,7 @@ class Snapshots:
             prefix = (pages, key.digest(pages))
             if prefix in self._planned:
                 return None
-            if prefix in self._slots:
+            if prefix in self._slots and has_kv(pages):
                 self._slots.move_to_end(prefix)
                 return pages, self._slots[prefix]
         return 0, NO_SNAPSHOT

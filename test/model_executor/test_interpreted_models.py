@@ -6,7 +6,7 @@ The kernels' own tests cannot show that a layer hands them tensors with the stri
 import pytest
 import torch
 from gpus import substitute_gpu
-from in_process import prefill, start
+from in_process import prefill, run_step, start
 from oracle import random_prompts
 
 from model_executor.kernels.gpu import H100
@@ -28,7 +28,7 @@ def test_a_prefill_and_a_decode_match_transformers(tiny, monkeypatch, family):
     (tokens,) = random_prompts(10 if family == "deepseek_v32" else 4)  # Past its top-k.
     for plan in (prefill([tokens[:]], [[1]]), StepPlan(decode_indices=[1])):
         plan.logprobs = {0: LogprobQuery(0, tuple(range(50)))}
-        result = executor.run(plan, [plan.counts], read=True).wait()
+        result = run_step(executor, plan)
         with torch.no_grad():
             expected = tiny(family).model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)
         actual = torch.tensor(result.logprobs[0].requested)

@@ -6,7 +6,14 @@ from collections import Counter
 import pytest
 import torch
 from in_process import start
-from oracle import TIGHT, generate, half_precision_errors, is_clean, random_prompts
+from oracle import (
+    TIGHT,
+    assert_within_half_precision,
+    generate,
+    half_precision_errors,
+    is_clean,
+    random_prompts,
+)
 
 from distributed.agreement import StepRecord
 from distributed.network import Contact, Network
@@ -19,15 +26,6 @@ from runtime.rank.leader import Leader
 from scheduler.requests import RequestSpec, Sampling
 
 pytestmark = pytest.mark.gpu
-
-
-def assert_within_half_precision(model, dtype, prompts, results):
-    """Medians, since a near tie in a router moves a few logprobs far, for transformers too."""
-    half = copy.deepcopy(model).to("cuda", getattr(torch, dtype))
-    ours, theirs = half_precision_errors(model, half, prompts, results)
-    print(f"median error {ours.median():.2e}, transformers' {theirs.median():.2e}")
-    assert ours.median() <= 2 * theirs.median()
-    assert ours.quantile(0.9) <= 2 * theirs.quantile(0.9)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from fake_device import Loop, expected_output, expected_scores
 from msgspec.structs import replace
 
 from scheduler.config import SchedulerConfig
+from scheduler.footprint import longest_request, token_pages
 from scheduler.requests import LogprobQuery, RequestSpec
 
 MASK = 5
@@ -32,6 +33,12 @@ def random_config(rng, page_size, pool):
         max_canvases=rng.randint(1, 3) if has_canvas else 0,
         snapshots=rng.choice([0, 0, 1, 3]) if radix_cache else 0,
     )
+
+
+def random_windows(rng):
+    """Layer tables: all of one window, or beside those of another or of none."""
+    kinds = rng.sample([None, None, rng.randint(1, 4), rng.randint(5, 24)], k=rng.randint(0, 2))
+    return tuple(one for one in [rng.randint(1, 12), *kinds] for _ in range(rng.randint(1, 3)))
 
 
 def random_request(rng, config, request_id, stem):
@@ -65,16 +72,19 @@ def random_call(rng, config, first_id, stem):
     return [replace(spec, call_id=first_id) for spec in specs]
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(280))
 def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
-    rng = random.Random(seed)
-    page_size = rng.choice([1, 2, 4, 16])
+    rng, slides = random.Random(seed), seed >= 200
+    page_size = rng.choice([1, 2, 4] if slides else [1, 2, 4, 16])  # Windows are slow to check.
     page_count = rng.randint(4, 24)
     pool = page_size * page_count
     config = random_config(rng, page_size, pool)
+    if slides:  # Requests are then as long as the front end allows, which may exceed the pool.
+        config = replace(config, table_windows=random_windows(rng), context_length=pool + 64)
+        config = replace(config, context_length=longest_request(config, page_count))
     loop = Loop(config, page_count, overlap=rng.random() < 0.7)
     specs, aborted_after = [], {}
-    stems = [rng.choices(range(1, 9), k=pool) for _ in range(2)]
+    stems = [rng.choices(range(1, 9), k=config.context_length) for _ in range(2)]
     for _ in range(150):
         if rng.random() < 0.15:
             stem = rng.choice(stems)
@@ -102,15 +112,23 @@ def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
     assert load.free_tokens + load.evictable_tokens == pool
     loop.scheduler.flush_cache()
     # The whole pool is usable again, with no page listed twice.
-    loop.add(RequestSpec(-1, [9] * pool, 1))
-    assert sorted(loop.step().admissions[0].pages) == list(range(1, page_count + 1))
+    if slides:
+        cache = loop.scheduler._cache
+        assert sorted(cache._pool._free) == list(range(1, page_count * config.kv_tables + 1))
+        assert sorted(cache._tree._free) == list(range(1, token_pages(config, page_count) + 1))
+        loop.serve(RequestSpec(-1, [9] * (config.context_length - 2), 2))
+    else:
+        loop.add(RequestSpec(-1, [9] * pool, 1))
+        assert sorted(loop.step().admissions[0].pages) == list(range(1, page_count + 1))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(45))
 def test_the_oldest_call_starts_within_its_bound_while_small_calls_keep_coming(seed):
     rng, longest_answer = random.Random(seed), 8
     page_size = rng.choice([1, 2, 4])
     config = replace(random_config(rng, page_size, MAX_POOL), chunk_size=rng.choice([16, 64]))
+    if seed >= 30:
+        config = replace(config, table_windows=random_windows(rng))
     loop = Loop(config, MAX_POOL // page_size, overlap=rng.random() < 0.7)
     # The oldest prefill gets at least a quarter of the chunk: decodes and passers each leave half.
     prefill = 4 * MAX_POOL // config.chunk_size

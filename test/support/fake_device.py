@@ -1,8 +1,10 @@
 """A device without a model, which checks each plan that it runs, and a loop that drives it."""
 
 import random
-from collections import deque
+from collections import defaultdict, deque
+from itertools import accumulate
 
+from scheduler.footprint import token_pages
 from scheduler.requests import TokenLogprobs
 from scheduler.scheduler import Scheduler
 from scheduler.step_plan import NO_SNAPSHOT, NO_TOKEN, PADDING_INDEX, PADDING_PAGE, StepResult
@@ -51,16 +53,20 @@ class FakeDevice:
 
     def __init__(self, config, page_count):
         self.config, self.page_count = config, page_count
+        self.token_pages = token_pages(config, page_count)
         self.cache, self.draft_cache, self.snapshots = {}, {}, {}
         self.admissions, self.pages, self.length, self.last = {}, {}, {}, {}  # By request index.
         self.followers = {}  # By slot: the next token, on which a chain draft's KV depends.
         self.writers = {}  # The request index that wrote each slot in this step.
+        # By request index and layer table, and by slot of the pool that all of those tables share.
+        self.layer_pages, self.layer_cache, self.layer_writers = {}, {}, {}
+        self.layer_reads = []  # What this step attended to, checked once it has stored everything.
         self.computed = 0
         self.rng = random.Random(0)
 
     def update_weights(self):
         """All that the old weights computed is void, so reading any of it fails."""
-        for state in (self.cache, self.draft_cache, self.snapshots):
+        for state in (self.cache, self.draft_cache, self.snapshots, self.layer_cache):
             state.clear()
 
     def run(self, plan):
@@ -70,7 +76,7 @@ class FakeDevice:
         assert tokens <= self.config.max_step_tokens
         assert len(plan.canvas_indices) <= self.config.max_canvases
         self.computed += tokens
-        self.writers = {}
+        self.writers, self.layer_writers, self.layer_reads = {}, {}, []
         self._update_table(plan)
         restored = {
             new.request_index: self.snapshots.get(new.snapshot, []) for new in plan.admissions
@@ -87,6 +93,8 @@ class FakeDevice:
         sampled += [token for index in plan.canvas_indices for token in self._read_canvas(index)]
         if self.config.lookahead:
             self._follow(plan, starts)
+        for slots, expected in self.layer_reads:
+            assert [self.layer_cache.get(slot) for slot in slots] == expected, "a page given away"
         return StepResult(sampled, {}, scores)
 
     def _follow(self, plan, starts):
@@ -107,6 +115,9 @@ class FakeDevice:
             self.admissions[new.request_index] = new
             self.pages[new.request_index] = dict(enumerate(new.pages))
             self.length[new.request_index] = new.length - 1
+            self.layer_pages[new.request_index] = defaultdict(dict)
+        for run in plan.page_runs:
+            self.layer_pages[run.request_index][run.table].update(enumerate(run.pages, run.index))
         for new in plan.new_pages:
             assert new.request_index in plan.decode_indices, (
                 "a new page for a request that does not decode"
@@ -117,6 +128,7 @@ class FakeDevice:
         for position, token in enumerate(chunk.token_ids, chunk.start):
             self._write(chunk.request_index, position, token, draft_token=token)
         history = self._read(chunk.request_index, chunk.end)
+        self._attend(chunk.request_index, chunk.start, chunk.end)
         self._check_draft(chunk.request_index, chunk.end)
         if self.config.snapshots and restored is not None:
             assert restored == history[: chunk.start], "wrong snapshot"
@@ -144,6 +156,7 @@ class FakeDevice:
             self._write(index, position, token, draft_token=token if offset < drafted else UNREAD)
             if offset < accepted:
                 sampled.append(self._sample(index))
+        self._attend(index, start, self.length[index], lead=self.config.unread_tail)
         return sampled + [NO_TOKEN] * (rows - len(sampled))
 
     def _sample(self, index):
@@ -157,18 +170,46 @@ class FakeDevice:
         admission, start = self.admissions[index], self.length[index]
         for position in range(start, start + len(admission.canvas)):
             self._write(index, position, CANVAS, draft_token=CANVAS)
+        self._attend(index, start, start + len(admission.canvas))
         (mask_id,) = admission.banned_ids
         return unmask(self._read(index, start), admission.canvas, mask_id)
 
     def _slot(self, index, position):
         page = self.pages[index][position // self.config.page_size]
-        assert index != PADDING_INDEX and PADDING_PAGE < page <= self.page_count
+        assert index != PADDING_INDEX and PADDING_PAGE < page <= self.token_pages
         return page, position % self.config.page_size
+
+    def _layer_slot(self, index, table, position):
+        page = self.layer_pages[index][table][position // self.config.page_size]
+        assert PADDING_PAGE < page <= self.page_count * self.config.kv_tables
+        return page, position % self.config.page_size
+
+    def _attend(self, index, start, end, lead=0):
+        """Store a KV that tells its table and whole prefix, and read what each window sees.
+
+        A draft's first query precedes `start` by `lead`.
+        """
+        if not self.config.table_windows:
+            return
+        tokens = (self.cache[self._slot(index, position)] for position in range(end))
+        prefixes = list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))
+        for table, window in enumerate(self.config.table_windows, start=1):
+            first = 0 if window is None else max(start - lead - window + 1, 0)
+            slots = [self._layer_slot(index, table, position) for position in range(first, end)]
+            entries = [(table, prefix) for prefix in prefixes[first + 1 :]]
+            self.layer_cache.update(
+                zip(slots[start - first :], entries[start - first :], strict=True)
+            )
+            self.layer_reads.append((slots, entries))
 
     def _write(self, index, position, token, draft_token):
         slot = self._slot(index, position)
         assert self.writers.setdefault(slot, index) == index, "two requests share a slot"
         self.cache[slot], self.draft_cache[slot] = token, draft_token
+        for table in range(1, len(self.config.table_windows) + 1):
+            slot = self._layer_slot(index, table, position)
+            assert self.layer_writers.setdefault(slot, (index, table)) == (index, table)
+            self.layer_cache[slot] = REJECTED  # Until `_attend` stores the tokens that are kept.
 
     def _read(self, index, length):
         history = [self.cache[self._slot(index, position)] for position in range(length)]

@@ -6,7 +6,7 @@ from model_executor.startup.sequence import start_executor
 from runtime.flags.config import read_config
 from runtime.flags.parser import flags_from_keywords
 from scheduler.requests import Sampling
-from scheduler.step_plan import Admission, PrefillChunk, StepPlan
+from scheduler.step_plan import Admission, PageRun, PrefillChunk, StepPlan
 
 
 def config_for(path, **keywords):
@@ -23,6 +23,13 @@ def start(path, **keywords):
 
 
 def run_step(executor, plan):
+    """Run a plan that was made by hand. Each of its pages stands for one of every layer table."""
+    tables = len(executor.config.limits.table_windows)
+    plan.page_runs = [
+        PageRun(new.request_index, table, 0, tuple((one - 1) * tables + table for one in new.pages))
+        for new in plan.admissions
+        for table in range(1, tables + 1)
+    ]
     return executor.run(plan, [plan.counts], read=True).wait()
 
 

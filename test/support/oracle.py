@@ -1,5 +1,6 @@
 """Comparing an engine's answers with transformers."""
 
+import copy
 import random
 import time
 
@@ -9,6 +10,7 @@ from tiny_models import VOCAB
 TOP = 3
 PROBED_IDS = [5, 0, 200]
 WITH_SLOT_STATE = ("inkling", "qwen3_5", "qwen3_next")
+WINDOW_KEYS = ("sliding_window", "sliding_window_size")
 
 
 def random_prompts(*lengths, seed=0):
@@ -80,6 +82,15 @@ def half_precision_errors(exact_model, half_model, prompts, results):
     return torch.cat(ours).abs(), torch.cat(theirs).abs()
 
 
+def assert_within_half_precision(model, dtype, prompts, results):
+    """Medians, since a near tie in a router moves a few logprobs far, for transformers too."""
+    half = copy.deepcopy(model).to("cuda", getattr(torch, dtype))
+    ours, theirs = half_precision_errors(model, half, prompts, results)
+    print(f"median error {ours.median():.2e}, transformers' {theirs.median():.2e}")
+    assert ours.median() <= 2 * theirs.median()
+    assert ours.quantile(0.9) <= 2 * theirs.quantile(0.9)
+
+
 def within_seconds(seconds, condition):
     """Wait for `condition`. The limit only ends a test that would otherwise hang."""
     deadline = time.monotonic() + seconds
@@ -117,7 +128,11 @@ def check_serving_paths(engine, model, new_tokens=20):
     assert_matches(model, extended, hits)
 
     engine.flush_cache()
-    crowd = prompts + random_prompts(*[21] * 5 * (engine.server_info()["attn_dp_size"] - 1), seed=1)
+    groups = engine.server_info()["attn_dp_size"]
+    crowd = prompts + random_prompts(*[21] * 5 * (groups - 1), seed=1)
+    if any(getattr(model.config, key, None) for key in WINDOW_KEYS):
+        # Only requests that are still growing into their windows can run out of pages.
+        crowd = random_prompts(*[7] * 8 * groups, seed=2) + prompts[1::2]
     results = generate(engine, crowd, new_tokens)
     assert any(result["meta_info"]["num_retractions"] for result in results)
     assert_matches(model, crowd, results)

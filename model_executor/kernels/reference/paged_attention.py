@@ -20,22 +20,23 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     positions = tiles.positions.tolist()
 
     def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
-        page_size, value_dim = cache.keys.shape[2], out.shape[-1]
+        value_dim = out.shape[-1]
         latent = not heads.cache.value_dim
         whole = query.main if query.tail is None else torch.cat([query.main, query.tail], dim=-1)
         key_scale, value_scale = (1, 1) if cache.scales is None else cache.scales.tolist()
         for start, end in pairwise(sorted(set(starts))):
-            length = positions[end - 1] + 1
-            pages = tiles.page_table[request_indices[start], : ceil_div(length, page_size)]
-            keys = _read(cache.keys, pages, length) * key_scale
+            first, length = heads.first_key(positions[start]), positions[end - 1] + 1
+            pages = tiles.page_table[request_indices[start]]
+            keys = _read(cache.keys, pages, first, length) * key_scale
             if latent:
                 values = keys[..., :value_dim]
             else:
-                values = _read(cache.values, pages, length) * value_scale
+                values = _read(cache.values, pages, first, length) * value_scale
             # The queries, as [KV heads, query heads for each, tokens, dim].
             grouped = whole[start:end].transpose(0, 1).unflatten(0, (len(keys), -1)).float()
             scores = torch.einsum("hgqd,hkd->hgqk", grouped, keys) * heads.scale
-            distance = tiles.positions[start:end, None] - torch.arange(length, device=out.device)
+            key_positions = torch.arange(first, length, device=out.device)
+            distance = tiles.positions[start:end, None] - key_positions
             if query.bias is not None:
                 bias, extent = query.bias[start:end].transpose(0, 1).float(), query.bias.shape[-1]
                 by_key = bias.gather(2, distance.clamp(0, extent - 1).expand(len(bias), -1, -1))
@@ -51,6 +52,8 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
     return attend
 
 
-def _read(pool: Tensor, pages: Tensor, length: int) -> Tensor:
-    """A request's first `length` keys or values, as float32 [KV heads, length, dim]."""
-    return pool.index_select(0, pages).transpose(0, 1).flatten(1, 2)[:, :length].float()
+def _read(pool: Tensor, pages: Tensor, start: int, end: int) -> Tensor:
+    """A request's keys or values from `start` to `end`, as float32 [KV heads, tokens, dim]."""
+    page_size = pool.shape[2]
+    own = pool.index_select(0, pages[start // page_size : ceil_div(end, page_size)])
+    return own.transpose(0, 1).flatten(1, 2).narrow(1, start % page_size, end - start).float()

@@ -43,7 +43,7 @@ def _attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, EXTENT: tl.constexpr,
     CAUSAL: tl.constexpr, PAIRED: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_TAIL: tl.constexpr, PAGE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """Attend BLOCK_ROWS rows of one work item, for one KV head. `split_plan` defines the items.
 
@@ -93,8 +93,11 @@ def _attend(
     for start in range(first_key, end_key, BLOCK_KEYS):
         positions = start + tl.arange(0, BLOCK_KEYS)
         cached = positions < end_key
+        if WIDTH > 1 and partial_ptr is None and WINDOW is not None:
+            # Pages behind the window may be another request's, and zero times its NaN is NaN.
+            cached = cached & (positions > first_position - WINDOW)
         page = tl.load(pages + positions // PAGE, cached, 0).to(tl.int64)
-        kv_slots = (page * KV_HEADS + kv_head) * PAGE + positions % PAGE
+        kv_slots = (page * PAGE_STRIDE + kv_head) * PAGE + positions % PAGE
         cells = kv_slots * (DIM + TAIL)
         if PAIRED:
             first_pairs = kv_slots * ((DIM + TAIL) // 2)
@@ -186,7 +189,7 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = F
             PAGE=cache.keys.shape[2], WINDOW=heads.window, WIDTH=tiles.width, EXTENT=extent,
             CAUSAL=not tiles.bidirectional, PAIRED=paired, BLOCK_ROWS=launch.rows,
             BLOCK_KEYS=launch.keys, BLOCK_DIM=block_for(dim, at_least=16),
-            BLOCK_TAIL=block_for(tail, at_least=16),
+            BLOCK_TAIL=block_for(tail, at_least=16), PAGE_STRIDE=cache.page_stride,
             num_warps=launch.warps, num_stages=launch.stages, **launch_options(overlap=True),
         )  # fmt: skip
         if partials is not None and log_sums is not None:

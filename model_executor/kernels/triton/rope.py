@@ -25,7 +25,8 @@ def _rope_and_store(
     qkv_ptr, positions_ptr, kv_slots_ptr, cos_sin_ptr, keys_ptr, values_ptr, scales_ptr,
     norm_ptr, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
-    ROW_HEADS: tl.constexpr, TURNED: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, ROW_HEADS: tl.constexpr, TURNED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Process HEAD_BLOCK heads of one token. A head has HALF pairs of columns.
 
@@ -62,7 +63,7 @@ def _rope_and_store(
     turned_first, turned_second = first * cos - second * sin, second * cos + first * sin
 
     kv_head = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
-    cell = ((kv_slot // PAGE * KV_HEADS + kv_head) * PAGE + kv_slot % PAGE) * 2 * HALF + columns
+    cell = ((kv_slot // PAGE * PAGE_STRIDE + kv_head) * PAGE + kv_slot % PAGE) * 2 * HALF + columns
     # Queries rotate in place, and several warps load a small tile, so all must finish loading.
     tl.debug_barrier()
     tl.store(source, turned_first, inside & is_query)
@@ -98,7 +99,7 @@ def rope_and_store(
         norm_ptr=qk_norm, eps=eps,
         QUERY_HEADS=heads - 2 * kv_heads, KV_HEADS=kv_heads, HALF=dim // 2, PAGE=page_size,
         ROW_HEADS=qkv.stride(0) // dim, TURNED=(dim if cos_sin is None else cos_sin.shape[1]) // 2,
-        HEAD_BLOCK=HEAD_BLOCK, BLOCK=block_for(dim // 2),
+        PAGE_STRIDE=cache.page_stride, HEAD_BLOCK=HEAD_BLOCK, BLOCK=block_for(dim // 2),
         **launch_options(overlap=True),
     )  # fmt: skip
 

@@ -13,19 +13,24 @@ PAGE = 16
 
 
 class Step:
-    """Requests of (cached tokens, new tokens) over shuffled pages. Unwritten slots hold NaN."""
+    """Requests of (cached tokens, new tokens) over shuffled pages. Unwritten slots hold NaN.
+
+    With a window, so do the pages behind it, and other layers' heads lie between the pages.
+    """
 
     def __init__(self, bench, layout, requests, tile):
         lengths = [cached + new for cached, new in requests]
         width = -(-max(lengths) // PAGE)
         self.pages = bench.ints(torch.randperm(len(requests) * width).view(-1, width))
         dims = (layout.cache.key_dim, layout.cache.value_dim)
-        shape = (self.pages.numel(), layout.cache.heads, PAGE)
-        self.cache = LayerCache(*(bench.unwritten(*shape, dim) for dim in dims))
-        for request_index, length in enumerate(lengths):
-            slots = torch.arange(length, device=bench.device)
+        others = 3 if layout.window else 0
+        shape = (self.pages.numel(), others + layout.cache.heads, PAGE)
+        self.cache = LayerCache(*(bench.unwritten(*shape, dim)[:, others:] for dim in dims))
+        for request_index, (cached, new) in enumerate(requests):
+            first = layout.first_key(cached) // PAGE * PAGE
+            slots = torch.arange(first, cached + new, device=bench.device)
             for pool in self.cache[:2]:
-                entries = bench.random(length, layout.cache.heads, pool.shape[-1])
+                entries = bench.random(len(slots), layout.cache.heads, pool.shape[-1])
                 pool[self.pages[request_index, slots // PAGE], :, slots % PAGE] = entries
         if layout.fp8_cache:
             scales = torch.tensor([0.02, 0.05], device=bench.device)

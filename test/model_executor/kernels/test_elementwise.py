@@ -152,7 +152,7 @@ def test_convolution_matches_the_reference(bench, channels, activates):
     positions = [9, 0, 1, 7, 8, 2, 3, 4, 5, 6, 7, 0, 0]
     tokens = Tokens(None, bench.ints(positions), bench.ints([16 * row for row in rows]))
     snapshots = bench.ints([0, 0, 0, 5, 0, 0, 0, 0, 0, 6, 0, 0, 0])
-    batch = ForwardBatch(tokens, bench.ints(rows), snapshots, None, None, None, None)
+    batch = ForwardBatch([tokens], bench.ints(rows), snapshots, None, None, None, None)
     x, weight = bench.random(13, channels + 16)[:, 16:], bench.random(channels, 4)
     pool = bench.random(7, 3, channels + 16)
     pool[1] = torch.nan  # What the slot's last owner left must not matter.

@@ -82,7 +82,9 @@ def test_poisoned_buffers_leave_live_kv_and_convolution_state_untouched(tiny, de
     )
     model = executor.models[0]
     captured = [(part.buffers.inputs, part.buffers.workspace) for part in executor.passes.values()]
+    tables = executor.config.limits.kv_tables
     pools = [tensor.zero_() for cache in model.caches for tensor in cache[:2]]
+    pools = [pool[1:].unflatten(0, (pages, tables)) for pool in pools]  # Without the padding page.
     prompts = random_prompts(5, 3, 4, 2)
     admit = prefill(prompts, [[1], [2], [3], [pages]])
     first = run_step(executor, StepPlan(admit.admissions[:3], chunks=admit.chunks[:3])).token_ids
@@ -94,11 +96,11 @@ def test_poisoned_buffers_leave_live_kv_and_convolution_state_untouched(tiny, de
             assert part.buffers.inputs is inputs and part.buffers.workspace is workspace
             inputs.fill_(1)
             workspace.fill_(torch.nan)
-        tensors = [*pools, *model.decoder.slot_states.pools.values()]
+        tensors = [*pools, *(pool[1:] for pool in model.decoder.slot_states.pools.values())]
         before = [tensor.clone() for tensor in tensors]
         token_ids = run_step(executor, plan).token_ids
         for old, new in zip(before, tensors, strict=True):
-            assert ((old != new).flatten(1).any(1)[1:].nonzero()[:, 0] + 1).tolist() == rows
+            assert ((old != new).flatten(1).any(1).nonzero()[:, 0] + 1).tolist() == rows
         return token_ids
 
     second, late = step_with_poison(

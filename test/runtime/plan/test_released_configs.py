@@ -13,6 +13,7 @@ from model_executor.planning.budget import estimate_budget
 from model_executor.planning.slot_counts import fit_slot_state, snapshot_warning
 from model_executor.specs.model import UNSPLIT
 from runtime import StartupError
+from runtime.plan.capacity import capacities
 
 CONFIGS = Path(__file__).parents[2] / "support/model_configs"
 H100, H200 = 81_559 * 2**20, 143_771 * 2**20
@@ -143,6 +144,23 @@ def test_a_proposal_adds_little_to_the_state(released):
     flags = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 3}
     plain, drafted = (estimate_budget(released(QWEN_35B, **own), 0, H200) for own in ({}, flags))
     assert 1 < drafted.slot_state_bytes / plain.slot_state_bytes < 1.08
+
+
+@pytest.mark.parametrize(("tp_size", "memory"), [(2, H100), (1, H200)])
+def test_gemma_fits_five_times_as_many_long_requests_as_with_old_pages_kept(
+    released, tp_size, memory
+):
+    rows = capacities(released(GEMMA_31B, tp_size=tp_size), [memory] * tp_size, None)
+    short, long = (next(row for row in rows if row.tokens == tokens) for tokens in (1024, 32_768))
+    assert long.requests >= 5 * long.with_old_pages_kept >= 10
+    assert short.requests >= 0.98 * short.with_old_pages_kept
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [(QWEN_35B, {}), (MINIMAX, {}), (GEMMA_31B, {"context_length": 1024})]
+)
+def test_with_no_window_to_outgrow_all_layers_share_one_page_table(released, name, flags):
+    assert released(name, **flags).limits.table_windows == ()
 
 
 def test_minimax_stops_on_the_token_that_its_config_lacks(released):
