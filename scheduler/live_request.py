@@ -15,6 +15,7 @@ class Call:
     """The requests that one client sent together: a batch's prompts, and each prompt's choices."""
 
     id: int
+    priority: int
     waiting: OrderedDict[int, "Request"] = field(default_factory=OrderedDict)
     running: dict[int, "Request"] = field(default_factory=dict)  # In order of admission.
     running_limit: int | None = None
@@ -54,7 +55,7 @@ class Request:
             spec,
             call,
             token_ids=spec.prompt_ids,
-            key=PrefixKey(spec.prompt_ids, config.page_size, config.lookahead),
+            key=PrefixKey(spec.prompt_ids, config.page_size, config.lookahead, spec.salt),
             max_length=length + spec.max_new_tokens,
             is_deferred=spec.adjustments is not None or spec.grammar is not None,
             unscored=range(first_scored or length, length),

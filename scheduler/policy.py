@@ -3,6 +3,7 @@
 docs/scheduling.md explains these rules and the bounds that follow from them.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ PASSING_CANDIDATES = 8
 
 def sort_key(request: Request) -> SortKey:
     """The lowest waiting request is admitted first, and the highest running one preempted first."""
-    return len(request.call.running), request.turn
+    return -request.call.priority, len(request.call.running), request.turn
 
 
 @dataclass
@@ -75,16 +76,16 @@ class Policy:
         ready, counts = [], Counter[Call]()
         for request in self._roster.running.values():
             if request.spec.canvas and not (request.tokens_to_prefill or request.unconfirmed):
-                ready.append((counts[request.call], request.turn, request))
+                ready.append((-request.call.priority, counts[request.call], request.turn, request))
                 counts[request.call] += 1
         return [request for *_, request in sorted(ready)[: self._config.max_canvases]]
 
     def has_index_to_give(self) -> bool:
-        """Whether a request waits that could take a free index, or one of a larger call."""
+        """Whether a request waits that could take a free index, or one of another call."""
         if not self._roster.waiting or self._roster.has_free_index:
             return bool(self._roster.waiting)
         request = self._roster.first_in_line()
-        return bool(request and self._larger_call(request))
+        return bool(request and (self._outranks(request) or self._larger_call(request)))
 
     def _begin_step(self) -> None:
         self._steps += 1
@@ -96,8 +97,15 @@ class Policy:
 
     def _prefills(self, step: StepBuilder) -> Iterator[Request]:
         """The requests to prefill, in order. Each is admitted only when the caller asks for it."""
-        yield from list(step.prefilling)
-        while request := self._roster.first_in_line():
+        for started in sorted(step.prefilling, key=lambda one: -one.call.priority):
+            yield from self._newcomers(step, above=started.call.priority)
+            if started in step.prefilling:  # A newcomer may have preempted it.
+                yield started
+        yield from self._newcomers(step, above=-math.inf)
+
+    def _newcomers(self, step: StepBuilder, above: float) -> Iterator[Request]:
+        """Waiting requests with a priority `above` the one given, admitted in turn."""
+        while (request := self._roster.first_in_line()) and request.call.priority > above:
             if (admission := self._place(step, request)) is None:
                 return
             if not self._admit(step, request, admission):
@@ -122,6 +130,7 @@ class Policy:
                 (len(request.call.running) - request.is_running, tokens, request.turn, request)
                 for tokens, request in candidates
                 if tokens <= max_tokens and request not in tried
+                if request.call.priority >= passed.call.priority
             ]
             if not ranked:
                 return
@@ -142,7 +151,8 @@ class Policy:
         blocked = self._blocked
         if blocked is None or sort_key(request) <= sort_key(blocked.request):
             return self._admit(step, request, admission)
-        return self._pass(step, request, admission, blocked)
+        is_equal = request.call.priority == blocked.request.call.priority
+        return is_equal and self._pass(step, request, admission, blocked)
 
     def _pass(
         self, step: StepBuilder, request: Request, admission: AdmissionPlan, blocked: _Blocked
@@ -166,9 +176,10 @@ class Policy:
         """How a request would start, or None if it must wait however many pages are free."""
         if request.unconfirmed:  # It was preempted with a token in flight.
             return None
-        if not (self._roster.has_free_index or self._call_to_shrink(step, request)):
-            return None
-        return self._cache.place(request)
+        if self._roster.has_free_index or self._call_to_shrink(step, request):
+            return self._cache.place(request)
+        takes_index = self._outranks(request) and not step.frees_an_index
+        return self._cache.place(request) if takes_index else None
 
     def _spare_pages(self) -> int:
         """The pages that a newcomer may take. Each running request is left one to grow into."""
@@ -179,7 +190,11 @@ class Policy:
         if shortage > 0 and self._may_use_growth_pages(request, admission.cost):
             shortage = admission.cost - self._cache.available_pages
         fits = self._roster.has_free_index and shortage <= 0
-        if not (fits or self._displace(step, request, admission, shortage)):
+        if not (
+            fits
+            or self._displace_lower(step, request, admission, shortage)
+            or self._displace(step, request, admission, shortage)
+        ):
             return False
         step.admit(request, admission)
         if self._blocked and self._blocked.request is request:
@@ -190,6 +205,26 @@ class Policy:
         """A call's first request may take a quarter of the pages left for a larger call to grow."""
         call = None if request.call.running else self._larger_call(request)
         return call is not None and 4 * cost <= len(call.running)
+
+    def _outranks(self, request: Request) -> bool:
+        return self._roster.runs_any_below(request.call.priority)
+
+    def _displace_lower(
+        self, step: StepBuilder, request: Request, admission: AdmissionPlan, shortage: int
+    ) -> bool:
+        """Preempt lower priorities, if that gives `request` an index and `shortage` pages."""
+        if not self._outranks(request):
+            return False
+        victims = []
+        for other in sorted(self._roster.running.values(), key=sort_key, reverse=True):
+            if other.call.priority < request.call.priority and not step.has_chunk(other):
+                victims.append(other)
+                shortage -= self._cache.pages_freed(other, request, admission)
+                if shortage <= 0:
+                    for victim in victims:
+                        step.preempt(victim)
+                    return True
+        return False
 
     def _displace(
         self, step: StepBuilder, request: Request, admission: AdmissionPlan, shortage: int
@@ -217,11 +252,11 @@ class Policy:
         return None if step.frees_an_index else self._larger_call(request)
 
     def _larger_call(self, request: Request) -> Call | None:
-        """The call that runs the most, if that is at least two more than the request's call.
+        """The call of equal priority that runs the most, if that leads the request's call by two.
 
         With a lead of only one, the two calls would preempt each other in turn.
         """
-        call = max(
-            self._roster.calls_running_several, key=lambda one: len(one.running), default=None
-        )
+        several, priority = self._roster.calls_running_several, request.call.priority
+        equals = (one for one in several if one.priority == priority)
+        call = max(equals, key=lambda one: len(one.running), default=None)
         return call if call and len(call.running) >= len(request.call.running) + 2 else None

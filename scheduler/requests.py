@@ -5,6 +5,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from scheduler.cache.prefix_key import Salt
+
 # The device keeps this many stop ids for each request, to enforce `min_new_tokens`.
 MAX_STOP_TOKEN_IDS = 64
 MAX_BIASES = 1024
@@ -54,6 +56,8 @@ class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     adjustments: LogitAdjustments | None = None
     grammar: int | None = None  # A key into the grammars that were submitted with the request.
     call_id: int | None = None  # Shared by a call's requests. None makes it a call by itself.
+    priority: int = 0  # A higher one goes first. A call's requests all have the same.
+    salt: Salt = ()
 
     def choice(self, index: int) -> "RequestSpec":
         """The request for one of a prompt's `n` choices. All of them share `prompt_ids`."""

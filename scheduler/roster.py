@@ -1,6 +1,7 @@
 """The requests that a scheduler holds, grouped by the call that they came in."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable
 from itertools import count
 
@@ -31,6 +32,7 @@ class Roster:
         self.calls_running_several: dict[
             Call, None
         ] = {}  # Those with two or more running requests.
+        self._priorities = Counter[int]()  # Of the running requests.
         self._config = config
         self._sort_key = sort_key
         self._size = size
@@ -46,6 +48,9 @@ class Roster:
     def has_free_index(self) -> bool:
         return bool(self._free_indices)
 
+    def runs_any_below(self, priority: int) -> bool:
+        return any(other < priority for other in self._priorities)
+
     def first_in_line(self) -> Request | None:
         self._update_line()
         return self._in_order[0][1] if self._in_order else None
@@ -58,7 +63,7 @@ class Roster:
     def add(self, spec: RequestSpec) -> None:
         call_id = spec.id if spec.call_id is None else spec.call_id
         if (call := self._calls.get(call_id)) is None:
-            call = self._calls[call_id] = Call(call_id)
+            call = self._calls[call_id] = Call(call_id, spec.priority)
         self.waiting[spec.id] = call.waiting[spec.id] = Request.of(spec, call, self._config)
         self._mark_changed(call)
 
@@ -67,6 +72,7 @@ class Roster:
         call, request_id = request.call, request.spec.id
         del self.waiting[request_id], call.waiting[request_id]
         self.running[request_id] = call.running[request_id] = request
+        self._priorities[call.priority] += 1
         request.start(self._free_indices.pop(), cached_tokens)
         self._mark_changed(call)
 
@@ -95,6 +101,9 @@ class Roster:
 
     def _free_index(self, request: Request) -> None:
         del self.running[request.spec.id], request.call.running[request.spec.id]
+        self._priorities[request.call.priority] -= 1
+        if not self._priorities[request.call.priority]:
+            del self._priorities[request.call.priority]
         self._free_indices.append(request.request_index)
         request.request_index = PADDING_INDEX
 

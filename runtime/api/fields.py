@@ -23,6 +23,8 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=128)]
 LogprobIds = Annotated[list[int], Meta(max_length=256)]
 StopString = Annotated[str, Meta(max_length=1024)]
 Rid = Annotated[str, Meta(max_length=256)]
+Priority = Annotated[int, Meta(ge=-(2**63) + 1, le=2**63 - 1)]
+CacheSalt = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)]
 Prompts = list[str] | list[list[int]]
@@ -34,9 +36,9 @@ EMPTY: tuple[Any, ...] = (False, "", [], {})
 UNSUPPORTED: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(
         """allowed_token_ids audio audio_data bad_words bootstrap_host bootstrap_port bootstrap_room
-        cache_salt chat_template custom_logit_processor custom_params ebnf extra_key functions
+        chat_template custom_logit_processor custom_params ebnf extra_key functions
         guided_choice guided_grammar guided_json guided_regex image_data include_stop_str_in_output
-        input_embeds lora_id lora_path merge_profiles priority profile_by_stage profile_prefix
+        input_embeds lora_id lora_path merge_profiles profile_by_stage profile_prefix
         record_shapes require_reasoning return_entropy return_hidden_states return_indexer_topk
         return_meta_info return_prompt_token_ids return_routed_experts return_sampling_mask
         return_token_ids session_params stop_regex structural_tag structured_outputs suffix
@@ -59,9 +61,12 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
     "watermark": (*EMPTY, {"enabled": False}),
 }
 BUDGET_FIELDS = ("thinking_budget", "max_thinking_tokens", "thinking_token_budget")
+# Clients send these fields as any of the empty values, whatever their type, to ask for nothing.
+LOOSELY_EMPTY = ("cache_salt", "priority")
 # Fields that only some routes support. The other routes accept only null and the no-op values.
 ELSEWHERE: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(("chat_template_kwargs", "continue_final_message", "echo", "tools"), EMPTY),
+    **dict.fromkeys(LOOSELY_EMPTY, EMPTY),
     **dict.fromkeys(BUDGET_FIELDS, (-1,)),
     "input_ids": (),
     "response_format": ({"type": "text"}, {}),
@@ -120,27 +125,44 @@ class RoutedFields(SamplingFields, kw_only=True):
     rid: Rid | None = None
     routed_dp_rank: Natural | None = None
     data_parallel_rank: Natural | None = None  # The older name, which SGLang's router sends.
+    priority: Priority = 0
+    cache_salt: CacheSalt | None = None
 
 
 def pinned_group(*ranks: int | None) -> int | None:
     return next((rank for rank in ranks if rank is not None), None)
 
 
+def scheduled_priority(front_end: FrontEnd, priority: int) -> int:
+    """A client's priority as the scheduler counts it."""
+    if not priority:
+        return 0
+    if not front_end.flags.enable_priority_scheduling:
+        raise RequestError("needs a server with --enable-priority-scheduling", "priority")
+    return -priority if front_end.flags.schedule_low_priority_values_first else priority
+
+
 def parse_fields(fields: Mapping[str, Any], shape: type[Body], prefix: str = "") -> Body:
     foreign = _foreign_fields(shape.__struct_fields__)
     for name in fields.keys() & foreign.keys():
-        # A batch may send a list of nulls, one for each prompt.
-        values = fields[name] if isinstance(fields[name], list) else [fields[name]]
-        if fields[name] not in foreign[name] and any(value is not None for value in values):
+        if _asks_for_something(fields[name], foreign[name]):
             where = " here" if name in ELSEWHERE else ""
             raise RequestError(f"this field is not supported{where}", prefix + name)
     own = {k: value for k, value in fields.items() if value is not None and k not in foreign}
+    for name in own.keys() & LOOSELY_EMPTY:
+        if not _asks_for_something(own[name], EMPTY):
+            del own[name]
     try:
         return msgspec.convert(own, shape, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         parts = [path.removesuffix("`"), *re.findall(r" field `(.*)`", problem)]
         raise RequestError(problem, prefix + ".".join(filter(None, parts))) from error
+
+
+def _asks_for_something(given: Any, no_ops: Sequence[Any]) -> bool:
+    values = given if isinstance(given, list) else [given]  # A batch may send a list of nulls.
+    return given not in no_ops and any(value is not None for value in values)
 
 
 @cache

@@ -10,8 +10,10 @@ import msgspec
 from runtime.api.fields import (
     ELSEWHERE,
     UNSUPPORTED,
+    CacheSalt,
     LogprobIds,
     Natural,
+    Priority,
     Rid,
     SamplingFields,
     TopLogprobs,
@@ -19,6 +21,7 @@ from runtime.api.fields import (
     check_sequence_count,
     parse_fields,
     pinned_group,
+    scheduled_priority,
     tokenize,
 )
 from runtime.api.generate_output import GenerateCall
@@ -27,6 +30,7 @@ from runtime.api.structured import compile_grammar
 from runtime.errors import RequestError, batch_item
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.request import FieldNames
+from scheduler.cache.prefix_key import salt_of
 from scheduler.requests import LogprobQuery
 
 Item = TypeVar("Item")
@@ -52,6 +56,8 @@ class _Body(msgspec.Struct):
     input_ids: list[int | list[int]] | None = None
     stream: bool | None = None
     return_text_in_logprobs: bool | None = None
+    priority: Priority = 0
+    cache_salt: Any = None  # `_PerPrompt` checks it.
 
 
 class _PerPrompt(msgspec.Struct):
@@ -65,6 +71,7 @@ class _PerPrompt(msgspec.Struct):
     token_ids_logprob: LogprobIds | None = None
     routed_dp_rank: Natural | None = None
     data_parallel_rank: Natural | None = None
+    cache_salt: CacheSalt | None = None
 
 
 class _SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
@@ -95,7 +102,8 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
     prompts, is_batch = as_prompts(getattr(body, field), field)
     if front_end.caps_calls:
         check_sequence_count(len(prompts), field)
-    rows = _per_prompt_fields(fields, len(prompts), is_batch)
+    priority = scheduled_priority(front_end, body.priority)
+    rows = _per_prompt_fields({**fields, "cache_salt": body.cache_salt}, len(prompts), is_batch)
     settings = []
     async for index, row in _in_turns(rows):
         with batch_item(index):
@@ -134,6 +142,8 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
             grammar=grammar,
             read=read,
             group=pinned_group(own.routed_dp_rank, own.data_parallel_rank),
+            priority=priority,
+            salt=salt_of(own.cache_salt),
         )
         requests.append(request)
     texts = front_end.tokenizer if body.return_text_in_logprobs else None

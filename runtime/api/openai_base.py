@@ -9,7 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from runtime.api.fields import Count, LogprobIds, Natural, RoutedFields, pinned_group
+from runtime.api.fields import (
+    Count,
+    LogprobIds,
+    Natural,
+    RoutedFields,
+    pinned_group,
+    scheduled_priority,
+)
 from runtime.api.reads import parse_read
 from runtime.api.structured import ResponseFormat, compile_grammar
 from runtime.chat.parser import ReplyParser
@@ -18,6 +25,7 @@ from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.generation import Generation, Job
 from runtime.frontend.request import FieldNames, Grammar
 from runtime.text.offsets import TextOffsets
+from scheduler.cache.prefix_key import salt_of
 from scheduler.requests import LogprobQuery
 
 
@@ -111,6 +119,8 @@ class OpenAICall:
             logprobs=logprobs,
             read=read,
             group=pinned_group(body.routed_dp_rank, body.data_parallel_rank),
+            priority=scheduled_priority(front_end, body.priority),
+            salt=salt_of(body.cache_salt),
             grammar=grammar,
             **settings,
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 # These are accepted and ignored. Each picks or tunes one of SGLang's kernels, pools or queues, or
 # turns on what Lockstep always does.
 IGNORED_SWITCHES = """
+    abort-on-priority-when-disabled
     disable-aiter-allreduce-fusion-in-decode disable-aiter-allreduce-fusion-in-prefill
     disable-attn-tp-gather disable-chunked-prefix-cache disable-cuda-graph-padding
     disable-fast-image-processor disable-flashinfer-autotune
@@ -103,7 +104,7 @@ IDLE_VALUES: Mapping[str, Sequence[str]] = {
 
 # These are refused. Each changes answers or capacity, or belongs to a feature that Lockstep lacks.
 REFUSED = """
-    abort-on-priority-when-disabled allow-auto-truncate allow-local-media-files
+    allow-auto-truncate allow-local-media-files
     allow-private-media-hosts allowed-local-media-paths allowed-media-domains asr-max-buffer-seconds
     asr-max-concurrent-sessions bucket-e2e-request-latency bucket-inter-token-latency
     bucket-time-to-first-token checkpoint-engine-wait-weights-before-ready
@@ -200,7 +201,6 @@ REFUSED = """
     uno-lora-path uocr-doc-split uocr-max-page-tokens watermark-algorithm watermark-config
     weight-cache-socket weight-cache-timeout weight-cache-transport
 """
-REFUSED += "enable-priority-scheduling"
 
 # What to do instead of a refused flag.
 ADVICE = {

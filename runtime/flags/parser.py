@@ -191,6 +191,8 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     )
     add("--page-size", "tokens in a KV page", type=positive_int, default=16)
     add("--disable-radix-cache", "never reuse a prefix")
+    add("--enable-priority-scheduling", "serve calls with a higher `priority` first")
+    add("--schedule-low-priority-values-first", "serve a lower `priority` first instead")
 
     add = group("parallelism")
     add(

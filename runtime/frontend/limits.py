@@ -62,7 +62,7 @@ class RequestLimits:
         for index, request in enumerate(requests):
             with batch_item(index):
                 spec = self._check(request, request_id, seeds.getrandbits(64))
-            spec = replace(spec, call_id=first_id)
+            spec = replace(spec, call_id=first_id, priority=request.priority, salt=request.salt)
             if request.grammar is not None:
                 key = grammar_keys.setdefault(request.grammar.text, len(grammar_keys))
                 spec = replace(spec, grammar=key)

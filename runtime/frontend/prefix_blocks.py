@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
+from scheduler.cache.prefix_key import Salt
+
 # Blocks grow to this many tokens, rounded up to whole pages.
 BLOCK_TOKENS = 128
 
@@ -16,10 +18,10 @@ class Block(NamedTuple):
     end: int
 
 
-def blocks_of(token_ids: Sequence[int], page_size: int) -> list[Block]:
+def blocks_of(token_ids: Sequence[int], page_size: int, salt: Salt = ()) -> list[Block]:
     """A prompt's whole blocks. They start at one page and double, so that short prompts match."""
     largest = BLOCK_TOKENS + -BLOCK_TOKENS % page_size
-    tokens, running_hash = array("i", token_ids), blake2b(digest_size=16)
+    tokens, running_hash = array("i", token_ids), blake2b(array("i", salt), digest_size=16)
     blocks = []
     start, end = 0, page_size
     while end <= len(tokens):

@@ -9,6 +9,9 @@ from runtime.frontend.request import GenerationRequest
 from runtime.frontend.routing import Prompt, Route, Router
 from scheduler.backlog import Demand, with_room
 
+# Calls that overtake a full queue drop no request, so it may grow to this many times its limit.
+OVERFLOW = 2
+
 
 class QueueLimit:
     """Counts from the front end's own records, because a rank's report would miss a burst."""
@@ -33,6 +36,8 @@ class QueueLimit:
         earlier, own = self._count_waiting(requests, routes, self._live)
         if not own or earlier + own <= limit:
             return
+        if earlier + own <= OVERFLOW * limit and self._fits_before_lower(requests, routes):
+            return
         if live and own > limit:
             idle_routes = Router(self._page_counts, self._limits).assign(prompts_of(requests))
             _, own_when_idle = self._count_waiting(requests, idle_routes, [{} for _ in self._live])
@@ -48,6 +53,17 @@ class QueueLimit:
             f"is {limit}",
             status=503,
         )
+
+    def _fits_before_lower(
+        self, requests: Sequence[GenerationRequest], routes: Sequence[Route]
+    ) -> bool:
+        """Whether the call would be accepted if no request of a lower priority were live."""
+        priority = requests[0].priority
+        ahead = [
+            {one: None for one in live if one.request.priority >= priority} for live in self._live
+        ]
+        earlier, own = self._count_waiting(requests, routes, ahead)
+        return not own or earlier + own <= self._max_queued
 
     def _count_waiting(
         self,
@@ -69,7 +85,7 @@ class QueueLimit:
 
 
 def prompts_of(requests: Iterable[GenerationRequest]) -> list[Prompt]:
-    return [Prompt(request.prompt_ids, request.choices, request.group) for request in requests]
+    return [Prompt(one.prompt_ids, one.choices, one.group, one.salt) for one in requests]
 
 
 def _starting_length(request: GenerationRequest) -> int:

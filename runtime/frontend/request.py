@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime.chat.sections import Opening
+from scheduler.cache.prefix_key import Salt
 from scheduler.requests import LogitAdjustments, LogprobQuery
 
 
@@ -54,6 +55,8 @@ class GenerationRequest:
     logprobs: LogprobQuery | None
     read: SeededRead | None
     group: int | None = None
+    priority: int = 0  # A higher one goes first, whichever way the flags count.
+    salt: Salt = ()
     adjustments: LogitAdjustments | None = None
     grammar: Grammar | None = None
     kept_ids: frozenset[int] = frozenset()  # Special tokens left in the text for the reply parser.

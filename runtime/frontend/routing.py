@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.frontend.prefix_blocks import Block, RecentBlocks, blocks_of
-from scheduler.cache.prefix_key import PrefixKey
+from scheduler.cache.prefix_key import PrefixKey, Salt
 from scheduler.config import SchedulerConfig
 from scheduler.footprint import token_pages
 
@@ -23,6 +23,7 @@ class Prompt(NamedTuple):
     token_ids: Sequence[int]
     choices: int = 1
     pinned_group: int | None = None
+    salt: Salt = ()
 
 
 @dataclass(eq=False)
@@ -62,9 +63,9 @@ class Router:
         routes = []
         # Until the call is accepted, its prefixes are kept apart from those that the groups hold.
         pending = [set[bytes]() for _ in self._groups]
-        for token_ids, choices, pinned_group in prompts:
-            key = PrefixKey(token_ids, self.limits.page_size, self.limits.lookahead)
-            blocks = blocks_of(token_ids, key.page_size) if self._uses_prefixes else []
+        for token_ids, choices, pinned_group, salt in prompts:
+            key = PrefixKey(token_ids, self.limits.page_size, self.limits.lookahead, salt)
+            blocks = blocks_of(token_ids, key.page_size, salt) if self._uses_prefixes else []
             missing = [
                 _missing_tokens(len(token_ids), blocks, group, own)
                 for group, own in zip(self._groups, pending, strict=True)

@@ -5,20 +5,30 @@ from bisect import bisect_left
 from collections.abc import Container, Sequence
 from hashlib import blake2b
 
+Salt = tuple[int, ...]  # A hash of a request's `cache_salt`, as 32-bit words. Empty if it has none.
+
+
+def salt_of(text: str | None) -> Salt:
+    return tuple(array("i", blake2b(text.encode(), digest_size=16).digest())) if text else ()
+
 
 class PrefixKey:
     """Identifies each prefix of `token_ids` that is a whole number of pages long.
 
     `token_ids` may grow, but tokens that are already in it must not change. With a `lookahead`, a
-    page is also known by that many tokens after it, and cannot be cached until they exist.
+    page is also known by that many tokens after it, and cannot be cached until they exist. The
+    first page is also known by the `salt`, so keys with different salts have no prefix in common.
     """
 
-    __slots__ = ("_digests", "lookahead", "page_size", "token_ids")
+    __slots__ = ("_digests", "lookahead", "page_size", "salt", "token_ids")
 
-    def __init__(self, token_ids: Sequence[int], page_size: int, lookahead: int = 0) -> None:
+    def __init__(
+        self, token_ids: Sequence[int], page_size: int, lookahead: int = 0, salt: Salt = ()
+    ) -> None:
         self.token_ids = token_ids
         self.page_size = page_size
         self.lookahead = lookahead
+        self.salt = salt
         self._digests = [b""]  # By number of pages, computed on demand.
 
     @property
@@ -35,9 +45,10 @@ class PrefixKey:
         return self.pages_within(len(self.token_ids) - 1)
 
     def page(self, index: int) -> Sequence[int]:
-        """Everything that a page's KV depends on, apart from the pages before it."""
+        """Everything that identifies a page's KV, apart from the pages before it."""
         start = index * self.page_size
-        return self.token_ids[start : start + self.page_size + self.lookahead]
+        tokens = self.token_ids[start : start + self.page_size + self.lookahead]
+        return tokens if index else [*tokens, *self.salt]
 
     def digest(self, pages: int) -> bytes:
         """A hash of the first `pages` pages."""

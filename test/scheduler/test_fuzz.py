@@ -93,6 +93,9 @@ def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
                 earlier = rng.choice(specs[-3:])
                 stem = earlier.prompt_ids + expected_output(earlier, MASK)
             call = random_call(rng, config, len(specs), stem)
+            if seed % 3 == 0:
+                extras = {"priority": rng.randint(-1, 1), "salt": rng.choice([(), (1,)])}
+                call = [replace(spec, **extras) for spec in call]
             specs += call
             loop.add(*call)
         if specs and rng.random() < 0.08:

@@ -3,6 +3,7 @@
 import pytest
 from fake_device import Loop, expected_scores
 
+from scheduler.cache.prefix_key import salt_of
 from scheduler.config import SchedulerConfig
 from scheduler.requests import LogprobQuery, RequestSpec
 
@@ -13,6 +14,19 @@ def test_requests_that_arrive_together_prefill_their_common_prefix_once():
         loop.add(RequestSpec(index, list(range(1, 42)), 1))
     loop.drain()
     assert [loop.finished[index].cached_tokens for index in range(3)] == [0, 40, 40]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("state", [{}, {"snapshots": 8}, {"table_windows": (8, None)}], ids=str)
+def test_only_equal_salts_share_a_prefix(state, together):
+    loop = Loop(SchedulerConfig(8, 512, 4, 256, **state), 99)
+    for index, salt in enumerate(["a", "b", None] * 2):
+        loop.add(RequestSpec(index, [1] * 21, 1, salt=salt_of(salt)))
+        if not together:
+            loop.drain()
+    loop.drain()
+    assert [loop.finished[index].cached_tokens for index in range(6)] == [0] * 3 + [20] * 3
+    assert len(loop.device.snapshots) == (3 if "snapshots" in state else 0)
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():

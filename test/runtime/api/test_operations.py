@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -125,6 +126,28 @@ def test_http_calls_are_counted_by_their_routes_pattern(server):
         ("/generate", "401"): 1,
         ("/metrics", "200"): 1,
     }
+
+
+def test_every_route_keeps_salts_apart(server):
+    text = "A tenant's secret prefix, of several pages."
+    messages = [{"role": "user", "content": text}]
+    bodies = {
+        "/generate": {"text": text, "sampling_params": {"max_new_tokens": 1}},
+        "/v1/completions": {"prompt": text, "max_tokens": 1},
+        "/v1/chat/completions": {"messages": messages, "max_tokens": 1},
+        "/v1/messages": {"messages": messages, "max_tokens": 1},
+        "/v1/responses": {"input": text, "max_output_tokens": 1},
+    }
+    for path, body in bodies.items():
+        hits = []
+        for salt in (path, path + "2", path):
+            reply = server.call(path, body | {"cache_salt": salt, "routed_dp_rank": 0})
+            hits.append(bool(re.search(r"'cache(d|_read_input)_tokens': [1-9]", str(reply))))
+        assert hits == [False, False, True], path
+        for empty in (False, "", [], {}, [None]):
+            server.call(path, body | {"cache_salt": empty, "priority": empty})
+        with server.open(path, body | {"priority": 1}) as refusal:
+            assert refusal.status == 400 and b"--enable-priority-scheduling" in refusal.read()
 
 
 def test_a_routers_field_or_header_pins_a_group(server):

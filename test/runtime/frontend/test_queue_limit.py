@@ -28,7 +28,8 @@ class Calls(ExitStack):
         self.dispatcher = Dispatcher(Mock(), router, limits, None, Mock(), seed=0)
 
     def status(self, *prompts, **fields):
-        call = asyncio.run(prepare_generate(Mock(), {"input_ids": list(prompts), **fields}))
+        front_end = Mock(flags=Mock(schedule_low_priority_values_first=False))
+        call = asyncio.run(prepare_generate(front_end, {"input_ids": list(prompts), **fields}))
         try:
             self.enter_context(self.dispatcher.submit(call.requests))
         except RequestError as error:
@@ -61,6 +62,13 @@ def test_a_call_that_no_retry_can_help_gets_a_400(count, length, is_busy):
 def test_a_call_that_fits_an_idle_server_gets_a_503_from_a_busy_one():
     with Calls(groups=1) as calls:
         assert [calls.status(*prompts(68, 5)) for _ in range(2)] == [200, 503]
+
+
+def test_a_higher_priority_overtakes_a_full_queue_up_to_twice_its_limit():
+    with Calls(groups=1) as calls:
+        assert calls.status(*prompts(68, 5)) == 200
+        assert [calls.status([1], priority=priority) for priority in (-1, 0)] == [503, 503]
+        assert [calls.status([1], priority=1) for _ in range(5)] == [200] * 4 + [503]
 
 
 def test_choices_share_their_prompts_pages():

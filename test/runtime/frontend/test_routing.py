@@ -34,6 +34,12 @@ def test_prompts_that_share_only_a_header_spread_evenly():
     assert Counter(one_at_a_time(router(4), prompts)) == dict.fromkeys(range(4), 10)
 
 
+def test_a_prefix_attracts_only_requests_with_its_salt():
+    chooser = router(3)
+    routes = [send(chooser, [1] * 64, salt=salt) for salt in [(1,), (2,), ()] * 2]
+    assert [route.missing_tokens for route in routes] == [64] * 3 + [0] * 3
+
+
 def test_a_shared_prefix_attracts_requests_until_its_group_is_much_busier_or_full():
     prompts = [[1] * 80 + [index] for index in range(100)]
 
