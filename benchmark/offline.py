@@ -120,7 +120,8 @@ def _parser() -> argparse.ArgumentParser:
         "--models",
         nargs="+",
         default=list(SMALL.baselines),
-        help=f"{', '.join(shapes)}, or any folder or hub name (default: the suite's shapes)",
+        help=f"{', '.join(shapes)}, llama-3.1-8b-int4, or any folder or hub name "
+        "(default: the suite's shapes)",
     )
     parser.add_argument(
         "--workloads",

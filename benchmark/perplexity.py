@@ -1,4 +1,4 @@
-"""`python -m benchmark.perplexity`: what FP8 weights and an FP8 cache cost a real model."""
+"""`python -m benchmark.perplexity`: what quantised weights and an FP8 cache cost a real model."""
 
 import argparse
 import math
@@ -25,9 +25,18 @@ def perplexity(engine: Engine, text: str) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.perplexity", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, text, first = parser.parse_args().model, TEXT.read_text(encoding="utf-8"), None
+    parser.add_argument(
+        "--quantized",
+        nargs="+",
+        metavar="MODEL",
+        help="quantised checkpoints of the model, to score in place of the FP8 settings",
+    )
+    options, text, first = parser.parse_args(), TEXT.read_text(encoding="utf-8"), None
+    runs = [(name, options.model, flags) for name, flags in SETTINGS.items()]
+    if options.quantized:
+        runs[1:] = [(model, model, {}) for model in options.quantized]
     try:
-        for name, flags in SETTINGS.items():
+        for name, model, flags in runs:
             with Engine(model, **FLAGS, **flags) as engine:
                 value, tokens = perplexity(engine, text)
             first = first or value

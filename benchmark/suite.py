@@ -78,7 +78,7 @@ RANK = Suite(
     baselines=_read("rank_baseline.json"),
     baseline_engine="SGLang",
     baseline_note="SGLang's figures are version 0.5.17's on an H100 80GB, with no prefill graphs "
-    "and no expert tiles tuned for these shapes.",
+    "and no expert tiles tuned for these shapes, other than gpt-oss's.",
 )
 SUITES = {suite.name: suite for suite in (SMALL, RANK)}
 

@@ -11,7 +11,8 @@ from model_executor.kernels.triton.expert_tilings import ExpertShape, own_file, 
 from model_executor.planning.config import ExecutorConfig
 from model_executor.specs.experts import ExpertsSpec
 from model_executor.startup.devices import check_gpu
-from model_executor.weights.formats.fp8_spec import BlockFp8
+from model_executor.weights.formats.four_bit_spec import FourBit
+from model_executor.weights.formats.fp8_spec import Fp8
 from runtime.flags.config import read_config
 from runtime.flags.parser import build_parser, parse_flags
 from runtime.logs import configure_logging
@@ -26,12 +27,13 @@ def expert_shapes(config: ExecutorConfig) -> set[ExpertShape]:
             top_k=mlp.routing.top_k,
             hidden=model.spec.hidden_size,
             width=len(mlp.own_width(mlp.names, mlp.width, placement.expert_width)),
-            fp8=isinstance(mlp.format_of(mlp.names.gate), BlockFp8),
+            fp8=isinstance(mlp.format_of(mlp.names.gate), Fp8),
         )
         for placement in map(config.topology.placement, range(config.topology.tp_size))
         for model in config.models
         for layer in set(model.spec.layers)
         if isinstance(mlp := layer.mlp, ExpertsSpec)
+        and not isinstance(mlp.format_of(mlp.names.gate), FourBit)
     }
 
 
@@ -42,7 +44,9 @@ def _run() -> None:
     config, path = read_config(flags), own_file()
     measured = read_measured(path)
     if not (shapes := expert_shapes(config)):
-        raise StartupError("this model has no experts, so there is nothing to tune")
+        raise StartupError(
+            "this model has no experts, or only 4-bit ones, so there is nothing to tune"
+        )
     if not torch.cuda.is_available():
         raise StartupError("tuning needs a GPU, and torch sees none")
     check_gpu(config, torch.cuda.current_device())

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import flashinfer
@@ -15,6 +16,7 @@ from torch import Tensor
 from distributed.topology import ceil_div
 from graph_runner.buffers import staged
 from model_executor.kernels.interface import Attend, HeadLayout, LayerCache, Query
+from model_executor.kernels.triton.sinks import add_sinks
 from model_executor.startup.phases import phase
 from model_executor.upload import upload
 from scheduler.step_plan import PADDING_INDEX, PrefillChunk
@@ -97,6 +99,11 @@ class FlashInferPrefill:
         uploaded.record()
 
         def attend(query: Query, cache: LayerCache, out: Tensor) -> None:
-            wrapper.run(query.main[tokens], cache[:2], out=out[tokens], enable_pdl=False)
+            run = partial(wrapper.run, query.main[tokens], cache[:2], enable_pdl=False)
+            if query.sinks is None:
+                run(out=out[tokens])
+            else:  # These kernels of FlashInfer's accept `sinks`, but do not read them.
+                attended, log_sums = run(out=out[tokens], return_lse=True)
+                add_sinks(attended, log_sums, query.sinks)
 
         return attend

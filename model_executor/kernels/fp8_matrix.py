@@ -1,6 +1,6 @@
 """FP8 tensors: e4m3 values, each to be multiplied by its block's scale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class Fp8Matrix:
 
     values: Tensor  # [..., outputs, inputs]
     scales: Tensor  # float32 [..., blocks of outputs, blocks of inputs]
+    by_row: bool = False  # If set, each row has one scale instead: [..., outputs, 1].
 
     @classmethod
     def quantize(cls, matrix: Tensor) -> "Fp8Matrix":
@@ -33,7 +34,8 @@ class Fp8Matrix:
         return cls(to_e4m3(matrix / _spread(scales, rows, columns)), scales)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return self.values.float().mul_(_spread(self.scales, *self.shape[-2:])).to(dtype)
+        scales = self.scales if self.by_row else _spread(self.scales, *self.shape[-2:])
+        return self.values.float().mul_(scales).to(dtype)
 
     def convert_from(self, matrix: Tensor) -> None:
         if matrix.dim() > 2:  # Convert one matrix at a time, to keep the float32 copies small.
@@ -54,10 +56,12 @@ class Fp8Matrix:
 
     def __getitem__(self, index: int | tuple[int | slice, ...]) -> "Fp8Matrix":
         """A view that indexes only the leading dimensions, such as the expert."""
-        return Fp8Matrix(self.values[index], self.scales[index])
+        return replace(self, values=self.values[index], scales=self.scales[index])
 
     def rows(self, own: slice) -> "Fp8Matrix":
-        """A view of the rows `own`, which must start at a block's edge."""
+        """A view of the rows `own`, which must start at a block's edge if it has blocks."""
+        if self.by_row:
+            return self[own,]
         blocks = blocks_of(range(own.start, own.stop))
         return Fp8Matrix(self.values[own], self.scales[blocks.start : blocks.stop])
 
@@ -71,10 +75,6 @@ class Fp8Heads(NamedTuple):
     matrix: Fp8Matrix
     rows: range
     rows_are_inputs: bool
-
-
-def dequantized(weight: Tensor | Fp8Matrix, dtype: torch.dtype) -> Tensor:
-    return weight.dequantize(dtype) if isinstance(weight, Fp8Matrix) else weight
 
 
 def to_e4m3(x: Tensor) -> Tensor:

@@ -11,12 +11,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from model_executor.kernels.four_bit_matrix import FourBitMatrix
 from model_executor.kernels.fp8_matrix import Fp8Heads, Fp8Matrix
 from model_executor.specs.block import PagedState
 from model_executor.specs.experts import Routing
 from model_executor.specs.mlp import Activation
 
 PREFILL_TILE_TOKENS = 64
+Matrix = Tensor | Fp8Matrix | FourBitMatrix
 
 
 class Tokens(NamedTuple):
@@ -65,11 +67,12 @@ class LayerCache(NamedTuple):
 
 
 class Query(NamedTuple):
-    """An attention layer's queries. Each field is [tokens, heads, columns]."""
+    """An attention layer's queries. The first three fields are [tokens, heads, columns]."""
 
     main: Tensor
     tail: Tensor | None = None  # For a latent cache: the part for the keys' rotary columns.
     bias: Tensor | None = None  # Column d is added to the scaled score of the key d positions back.
+    sinks: Tensor | None = None  # float32 [heads]: one more score, of a key with a value of zero.
 
 
 # attend(query, cache, out) fills the rows of `out` for the tokens that it was planned for.
@@ -120,11 +123,14 @@ class ExpertWeights(NamedTuple):
     """This rank's experts, which are numbered from `first`. Both matrices have one format."""
 
     first: int
-    gate_up: Tensor | Fp8Matrix  # [experts, 2, width, hidden]
-    down: Tensor | Fp8Matrix  # [experts, hidden, width]
+    gate_up: Matrix  # [experts, 2, width, hidden]
+    down: Matrix  # [experts, hidden, width]
     choice_bias: Tensor | None  # [all of the model's experts]
     activation: Activation = "silu"
     gains: Tensor | None = None  # [experts]: a float32 factor on each one's output.
+    limit: float | None = None  # The gate is capped at it, and up is clamped to plus or minus it.
+    gate_up_bias: Tensor | None = None  # [experts, 2, width]
+    down_bias: Tensor | None = None  # [experts, hidden]. It does not go with `gains`.
 
 
 class DeltaInputs(NamedTuple):
@@ -182,6 +188,17 @@ class Fp8Linear(Protocol):
     ) -> Tensor: ...
 
 
+class FourBitLinear(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weight: FourBitMatrix,
+        out: Tensor | None = None,
+        bias: Tensor | None = None,
+        partials: bool = False,
+    ) -> Tensor: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
     """No field has a default, so a suite that lacks a kernel fails when it is imported."""
@@ -201,10 +218,13 @@ class Kernels:
     linear_partials: Callable[[Tensor, Tensor], Tensor]
     gated_linear: Callable[[Tensor, Tensor], Tensor]
     per_head: Callable[[Tensor, Tensor, Tensor], None]
-    # GEMMs with block-scaled FP8 weights.
+    # GEMMs with FP8 weights.
     fp8_linear: Fp8Linear
     fp8_mlp: Callable[[Fp8Matrix, Fp8Matrix, Tensor, Tensor | None, bool], Tensor]
     fp8_per_head: Callable[[Tensor, Fp8Heads, Tensor], None]
+    # GEMMs with 4-bit weights.
+    four_bit_linear: FourBitLinear
+    four_bit_gated: Callable[[Tensor, FourBitMatrix], Tensor]
     # Experts, in any format.
     mix_experts: Callable[
         [Tensor, Tensor, Tensor, Routing, ExpertWeights, Tensor | None, Tensor], None

@@ -9,7 +9,7 @@ from model_executor.batch import ForwardBatch, StepAttention
 from model_executor.kernels.interface import LayerCache, Query
 from model_executor.layers.context import BlockContext
 from model_executor.layers.linear import Linear, fused_linear, project_heads
-from model_executor.specs.attention import AttentionSpec
+from model_executor.specs.attention import SINKS, AttentionSpec
 
 
 class Attention:
@@ -21,6 +21,7 @@ class Attention:
         self._query_heads = len(spec.heads(context.placement.attention)[0])
         self._qkv = fused_linear(parameters, *(f"self_attn.{name}_proj" for name in spec.projected))
         self._out = Linear.of(parameters, "self_attn.o_proj")
+        self._sinks = parameters.tensor(SINKS) if spec.sinks else None
         self._qk_norm = None
         if spec.qk_norm:
             names = (f"self_attn.{name}_norm.weight" for name in "qk" if name in spec.projected)
@@ -35,7 +36,7 @@ class Attention:
     def _attend_heads(self, x: Tensor, qkv: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens, query heads, dim], from `qkv`, [tokens, all heads, dim]."""
         cache = batch.caches[self._cache_index]
-        query, _, bias = self._encode_and_store(x, qkv, cache, batch)
+        query, _, bias, _ = self._encode_and_store(x, qkv, cache, batch)
         attended = query.new_empty(query.shape)
         batch.breaks.eager(partial(self._attend, cache), query, bias, attended)
         return attended
@@ -67,4 +68,4 @@ class Attention:
         out: Tensor,
     ) -> None:
         for attend in step[self._spec][cache.table]:
-            attend(Query(query, bias=bias), cache, out)
+            attend(Query(query, bias=bias, sinks=self._sinks), cache, out)

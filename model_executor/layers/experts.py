@@ -25,6 +25,7 @@ class Experts:
         """`gains` has a factor for the output of each of this rank's experts."""
         parameters = context.parameters
         self._router = parameters.matrix(f"{spec.router}.weight")
+        self._router_bias = parameters.tensor(f"{spec.router}.bias") if spec.bias else None
         self._scored = spec.scored
         self._scale = bias = None
         if spec.learned_scale:
@@ -33,10 +34,17 @@ class Experts:
             bias = parameters.tensor(f"{spec.router}.e_score_correction_bias")
             bias[spec.count :] = ALWAYS_CHOSEN_BIAS
 
+        def biases(*modules: str) -> Tensor | None:
+            """Of the ranks that split an expert's width, only the first holds its down bias."""
+            names = [f"{module}.bias" for module in modules]
+            is_held = spec.bias and parameters[names[0]].own_shape[0]
+            return parameters.experts(*names).operand if is_held else None
+
         def bank(first: int, names: MlpNames) -> ExpertBank:
             gate_up = parameters.experts(f"{names.gate}.weight", f"{names.up}.weight")
             down = parameters.experts(f"{names.down}.weight")
-            choice = ExpertChoice(spec.routing, spec.scored, first, bias, spec.activation, gains)
+            after_sums = spec.activation, gains, spec.limit, biases(*names[:2]), biases(names.down)
+            choice = ExpertChoice(spec.routing, spec.scored, first, bias, *after_sums)
             return gate_up.experts(down, choice)
 
         self._banks = [bank(context.placement.experts.span(spec.count).start, spec.names)]
@@ -64,7 +72,8 @@ class Experts:
         return MlpShard(spec.shared_names, spec.activation, context)
 
     def _route(self, x: Tensor) -> Tensor:
-        return self._router.linear(x, x.new_empty(len(x), self._scored, dtype=torch.float32))
+        logits = self._router.linear(x, x.new_empty(len(x), self._scored, dtype=torch.float32))
+        return logits if self._router_bias is None else logits.add_(self._router_bias)
 
     def _compute(self, routed: Routed) -> Tensor:
         if len(routed.rows) <= ExpertsSpec.max_rows:

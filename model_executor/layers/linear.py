@@ -47,7 +47,7 @@ def fused_linear(parameters: ParameterSet, *modules: str) -> Linear | SideBySide
     runs = [[modules[0]]]
     for module in modules[1:]:
         previous, weight = (parameters[f"{name}.weight"] for name in (runs[-1][-1], module))
-        ends_aligned = previous.own_shape[0] % previous.format.split_alignment == 0
+        ends_aligned = previous.own_shape[0] % previous.format.output_alignment == 0
         if not (ends_aligned and previous.format == weight.format):
             runs.append([])
         runs[-1].append(module)

@@ -1,6 +1,6 @@
 """The config.json fields that every family shares. Defaults are those of transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -111,6 +111,12 @@ def refuse_variants(
         if config.get(key) not in (None, *built):
             only = f", except as {' or '.join(map(repr, built))}" if built else ""
             raise ValueError(f"{key} is not supported in {subject}{only}")
+
+
+def with_stops(model: ModelSpec, token_ids: Iterable[int]) -> ModelSpec:
+    """`model`, which also stops on those of `token_ids` that are in its vocabulary."""
+    known = (one for one in token_ids if one < model.vocab_size)
+    return replace(model, eos_token_ids=tuple(sorted({*model.eos_token_ids, *known})))
 
 
 def as_token_ids(value: int | list[int] | None) -> tuple[int, ...]:

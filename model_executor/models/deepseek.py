@@ -4,13 +4,15 @@ from typing import Literal
 
 from msgspec.structs import asdict, replace
 
-from model_executor.models.base import Count, DecoderConfig
+from model_executor.models.base import Count, DecoderConfig, with_stops
 from model_executor.models.mtp import with_mtp_layers
 from model_executor.specs.attention import LatentAttentionSpec
 from model_executor.specs.experts import ExpertsSpec, Routing
 from model_executor.specs.mlp import MlpSpec
 from model_executor.specs.model import LayerSpec, ModelSpec
 from model_executor.specs.sparse_attention import Indexer, SparseAttentionSpec
+
+KIMI_STOP_IDS = (163585, 163586)  # Kimi's config.json lacks the second, which ends a turn.
 
 
 class SharedExpertsConfig(DecoderConfig, kw_only=True):
@@ -103,10 +105,12 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     num_nextn_predict_layers: int | None = None
     num_mtp_layers: int = 1
+    model_type: str | None = None
 
     def describe(self) -> ModelSpec:
         layer, released = self.layer(self.num_hidden_layers), self.num_nextn_predict_layers
-        return with_mtp_layers(super().describe(), layer, released, self.num_mtp_layers)
+        model = with_mtp_layers(super().describe(), layer, released, self.num_mtp_layers)
+        return with_stops(model, KIMI_STOP_IDS) if self.model_type == "kimi_k2" else model
 
 
 class ListedMlpsConfig(DeepseekV3Config, kw_only=True):

@@ -18,18 +18,16 @@ class MultimodalConfig(msgspec.Struct, kw_only=True):
     eos_token_id: int | list[int] | None = None
     dtype: str | None = None
 
-    def wrap(self, text: ModelSpec) -> ModelSpec:
+    def wrap(self, text: ModelSpec, layers_name: str = WRAPPED_LAYERS) -> ModelSpec:
         """The layers keep the wrapper's names, which a `quantization_config` lists them by."""
-        rewrap = (r"^model\.layers\.", f"{WRAPPED_LAYERS}.")
-        unused = (
-            one.replace("model.layers", WRAPPED_LAYERS) for one in text.naming.unused_prefixes
-        )
+        rewrap = (r"^model\.layers\.", f"{layers_name}.")
+        unused = (one.replace("model.layers", layers_name) for one in text.naming.unused_prefixes)
         naming = replace(
             text.naming, renames=(*text.naming.renames, rewrap), unused_prefixes=tuple(unused)
         )
         return replace(
             text,
-            layers_name=WRAPPED_LAYERS,
+            layers_name=layers_name,
             naming=naming,
             tied_head=self.tie_word_embeddings or text.tied_head,
             eos_token_ids=tuple(sorted({*text.eos_token_ids, *as_token_ids(self.eos_token_id)})),

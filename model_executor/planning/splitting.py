@@ -79,10 +79,11 @@ def _alignment_obstacle(block: BlockSpec, model: ModelConfig, topology: Topology
     """A block may be cut, say between heads, where its weights' format cannot be."""
     for rank in range(topology.tp_size):
         for parameter in block.parameters(model.spec.hidden_size, model.placement(topology, rank)):
-            alignment = parameter.format.split_alignment
-            if any(span.start % alignment or len(span) % alignment for span in parameter.row_spans):
+            rows, columns = parameter.format.output_alignment, parameter.format.split_alignment
+            if any(span.start % rows or len(span) % rows for span in parameter.row_spans):
                 return f"the heads of {parameter.module} would cut {parameter.format.split_unit}"
-            if any(span and span.start % alignment for span in parameter.own):
+            cuts = zip(parameter.own, (rows, columns), strict=False)
+            if any(span and span.start % alignment for span, alignment in cuts):
                 return (
                     f"splitting {parameter.module} over an attention group of "
                     f"{topology.attn_tp_size} ranks would cut {parameter.format.split_unit}"

@@ -9,6 +9,7 @@ from model_executor.specs.parameters import Parameter, norm
 # MLA prefill expands at most this many keys at once, for this many heads: 320 MiB for DeepSeek.
 # A default step's chunks fit in one KV chunk, with room for their padding.
 KV_CHUNK_KEYS, EXPANDED_HEADS = 10240, 64
+SINKS = "self_attn.sinks"
 
 
 class AttentionSpec(BlockSpec, frozen=True):
@@ -22,6 +23,7 @@ class AttentionSpec(BlockSpec, frozen=True):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    sinks: bool = False  # Each head has one more, learned score, whose value is zero.
 
     # FlashInfer cannot serve a kind of attention that adds a bias to its scores.
     biases_scores: ClassVar[bool] = False
@@ -51,6 +53,9 @@ class AttentionSpec(BlockSpec, frozen=True):
         ]
         if self.qk_norm:
             parameters += [norm(f"self_attn.{name}_norm.weight", dim) for name in "qk"]
+        if self.sinks:
+            own = self.heads(placement.attention)[:1]
+            parameters.append(Parameter(SINKS, (self.query_heads,), own, "bias", float32=True))
         return parameters
 
     def cache(self, placement: Placement) -> PagedState:

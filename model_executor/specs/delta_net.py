@@ -69,7 +69,10 @@ class DeltaNetSpec(BlockSpec, frozen=True):
                 )
                 for module, parts in zip(wide, wide_parts, strict=True)
             ),
-            *(joined(*pair, by_head, hidden) for pair in zip(narrow, narrow_parts, strict=True)),
+            *(
+                joined(module, parts, by_head, hidden)._replace(format=self.format_of(module))
+                for module, parts in zip(narrow, narrow_parts, strict=True)
+            ),
             joined(f"{MODULE}.conv1d", qkv, False, 1, self.taps)._replace(float32=True),
             by_value_head("A_log"),
             by_value_head("dt_bias"),

@@ -35,6 +35,8 @@ class ExpertsSpec(GatedSpec, frozen=True):
     shared_width: int = 0  # The width of an MLP that every token takes, unweighted.
     weighted_shared: int = 0  # Further experts that every token takes, weighted by the router.
     learned_scale: bool = False  # The output is multiplied by one stored number.
+    bias: bool = False  # The router and the routed experts have biases.
+    limit: float | None = None  # A routed expert's gate is capped at it, and its up clamped to it.
     router: str = "mlp.gate"
     names: MlpNames = MlpNames.under("mlp.experts.{}")  # Without "{}", experts are stacked.
 
@@ -72,7 +74,7 @@ class ExpertsSpec(GatedSpec, frozen=True):
 
     def parameters(self, hidden: int, placement: Placement) -> list[Parameter]:
         def stacked(names: MlpNames, experts: ExpertSpan, shard: Shard) -> list[Parameter]:
-            one_expert = self.gated_parameters(names, hidden, self.width, shard)
+            one_expert = self.gated_parameters(names, hidden, self.width, shard, self.bias)
             return [parameter._replace(experts=experts) for parameter in one_expert]
 
         routed = ExpertSpan(self.count, placement.experts.span(self.count))
@@ -80,6 +82,10 @@ class ExpertsSpec(GatedSpec, frozen=True):
             Parameter(f"{self.router}.weight", (self.scored, hidden)),
             *stacked(self.names, routed, placement.expert_width),
         ]
+        if self.bias:
+            parameters.append(
+                Parameter(f"{self.router}.bias", (self.scored,), kind="bias", float32=True)
+            )
         if self.learned_scale:
             parameters.append(norm(f"{self.router}.global_scale", 1))
         if self.routing.biased_sigmoid:

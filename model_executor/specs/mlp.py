@@ -6,7 +6,8 @@ from distributed.topology import Placement, Shard, ceil_div
 from model_executor.specs.block import BlockSpec
 from model_executor.specs.parameters import Parameter, WeightFormat, norm
 
-Activation = Literal["silu", "gelu"]  # GELU is in its tanh form.
+# GELU is in its tanh form. Only experts have "swiglu_oai": gate * sigmoid(1.702 * gate) * (up + 1).
+Activation = Literal["silu", "gelu", "swiglu_oai"]
 
 
 class MlpNames(NamedTuple):

@@ -23,9 +23,16 @@ from model_executor.specs.gemma import (
 from model_executor.specs.inkling import InklingAttentionSpec, OutputConvolutionSpec
 from model_executor.specs.minimax import JointNormAttentionSpec
 from model_executor.specs.mlp import MlpSpec
-from model_executor.specs.parameters import Parameter, ParameterKind, WeightFormat, norm
+from model_executor.specs.parameters import (
+    Parameter,
+    ParameterKind,
+    Unquantized,
+    WeightFormat,
+    norm,
+)
 from model_executor.specs.qwen_next import GatedAttentionSpec, GatedSharedExpertsSpec
 from model_executor.specs.sparse_attention import SharedChoiceSpec, SparseAttentionSpec
+from model_executor.weights.formats.registry import Format
 
 # Every kind of block. msgspec needs the union to decode the spec that is sent to the ranks.
 AnyBlockSpec = (
@@ -84,10 +91,12 @@ class Canvas(msgspec.Struct, frozen=True):
 
 
 class FusedRows(msgspec.Struct, frozen=True):
-    """A stored tensor that holds the rows of a `gate_proj.weight` and of an `up_proj.weight`."""
+    """A stored tensor that holds the rows of a `gate_proj` and of an `up_proj`."""
 
     suffix: str
     interleaved: bool  # The two take alternate rows, and not a half each.
+    tensor: str = "weight"  # Which of those modules' tensors it holds.
+    axis: int = -2  # Of the rows.
 
 
 class Naming(msgspec.Struct, frozen=True):
@@ -99,6 +108,7 @@ class Naming(msgspec.Struct, frozen=True):
     only_prefix: str = ""  # Tensors outside it belong to another model. It precedes the renames.
     # Experts that the specs declare apart may be stored stacked, as transformers holds them.
     unstacks_experts: bool = False
+    transposed: tuple[str, ...] = ()  # The ends of the names of [inputs, outputs] matrices.
 
 
 class ExtraWeight(msgspec.Struct, frozen=True):
@@ -144,6 +154,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     canvas: Canvas | None = None
     naming: Naming = Naming()
     quantized_checkpoint: bool = False  # If not, any quantised matrices are converted at load.
+    head_format: Format = Unquantized()
     sampling_defaults: dict[str, int | float] = {}  # From generation_config.json.
     chat_template: str | None = None  # One in `runtime/text/templates`, for a release with none.
     # The most tokens that its chat template adds to a prompt but leaves out of the next turn's.
@@ -182,7 +193,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def quantization(self) -> str | None:
         """The name of the quantised format, as `--quantization` spells it."""
-        return next((one.name for one in self.quantized_formats), None)
+        return next((one.name for one in self.quantized_formats if one.name), None)
 
     @property
     def stored_vocab_size(self) -> int:
@@ -210,7 +221,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
         if not self.borrows_vocabulary:
             parameters.append(embedding)
             if not self.tied_head:
-                parameters.append(embedding._replace(name=HEAD, kind="matrix"))
+                parameters.append(
+                    embedding._replace(name=HEAD, kind="matrix", format=self.head_format)
+                )
         if self.before_layers:
             parameters += self.before_layers.parameters(hidden, placement)
         if self.embedding_norm:

@@ -1,8 +1,8 @@
 """A checkpoint's tensor as a layer declares it, and the format that it is held in."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from collections.abc import Sequence
+from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -23,26 +23,36 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtypes: tuple[str, ...]
     dtype_rule: str  # What the error says if it is stored in another type.
+    other_shape: tuple[int, ...] | None = None  # Another shape that checkpoints store it in.
 
 
 class WeightFormat(msgspec.Struct, frozen=True, tag=True):
     """How a matrix is stored and held. The `Weight` of the same format computes with it."""
 
     name: ClassVar[str | None] = None  # As `--quantization` spells it.
-    description: ClassVar[str] = ""  # For the error that lists what is supported.
-    # Ranks may cut a matrix only at multiples of this, which errors call `split_unit`.
-    split_alignment: ClassVar[int] = 1
-    split_unit: ClassVar[str] = ""
+    output_alignment: ClassVar[int] = 1  # Outputs are cut and joined only at multiples of this.
+    unread: ClassVar[tuple[str, ...]] = ()  # Other tensors that a matrix's module may have.
     needs_fp8_units: ClassVar[bool] = False
 
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> tuple[Self, Callable[[str], bool]]:
-        """From a `quantization_config`: the format, and whether a module is left unquantised."""
-        raise NotImplementedError
+    @property
+    def split_alignment(self) -> int:
+        """Ranks may cut the inputs only at multiples of this, a multiple of `output_alignment`."""
+        return 1
+
+    @property
+    def split_unit(self) -> str:
+        """What errors call the part of a matrix that cannot be cut."""
+        return ""
 
     def tensors(self, name: str, shape: tuple[int, ...]) -> list[TensorSpec]:
         """The checkpoint's tensors for the matrix `name`: its values, and any scales."""
         raise NotImplementedError
+
+    def tensor_names(self, name: str) -> list[str]:
+        return [one.name for one in self.tensors(name, (1, 1))]
+
+    def unread_tensors(self, name: str) -> list[str]:
+        return [name.removesuffix("weight") + suffix for suffix in self.unread]
 
     def nbytes(self, shape: Sequence[int], item_size: int) -> int:
         """The device memory for `shape`, in a model whose dtype takes `item_size` bytes."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from model_executor.layers.decoder import Decoder
@@ -17,6 +18,7 @@ from model_executor.state.cache_scales import read_cache_scales
 from model_executor.weights.loader import Weights
 from model_executor.weights.stored_tensors import open_checkpoint
 from model_executor.weights.tied_head import settle_tied_head
+from model_executor.weights.unlisted import settle_formats
 
 
 class UnfilledModel(NamedTuple):
@@ -45,13 +47,14 @@ def open_model(
         )
         weights = Weights(getattr(torch, config.dtype), context.device, context.kernels)
         placement = model.placement(config.topology, context.rank)
-        spec = settle_tied_head(model.spec, placement, stored)
+        spec = settle_tied_head(settle_formats(model.spec, stored), placement, stored)
         if context.device.type == "cuda":
             # The allocator keeps this freed block and cuts the weights from it, without gaps.
             size = spec.weight_bytes(placement, weights.dtype.itemsize)
             torch.empty(size, dtype=torch.uint8, device=context.device)
         if target and config.draft and (make_decoder := DRAFTERS[type(config.draft)].decoder):
-            decoder = make_decoder(config.draft, config.limits, placement, weights, target)
+            draft = replace(config.draft, model=replace(model, spec=spec))
+            decoder = make_decoder(draft, config.limits, placement, weights, target)
         else:
             decoder = Decoder(spec, config.limits, placement, weights)
         filling = (

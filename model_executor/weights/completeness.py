@@ -23,7 +23,6 @@ class ExpectedTensors:
 
     def __init__(self) -> None:
         self._tensors: dict[str, TensorSpec] = {}
-        self._other_shapes: dict[str, tuple[int, ...]] = {}
         self._optional: set[str] = set()
 
     def add(self, prefix: str, parameter: Parameter) -> None:
@@ -35,8 +34,11 @@ class ExpectedTensors:
             shape = (parameter.experts.total, *shape)
         for one in names:
             self._tensors |= {spec.name: spec for spec in parameter.tensors(one, shape)}
+            self._optional.update(parameter.format.unread_tensors(one))
         if parameter.other_shape:
-            self._other_shapes[name] = parameter.other_shape
+            for spec in parameter.tensors(name, parameter.other_shape):
+                if spec.shape != (usual := self._tensors[spec.name]).shape:
+                    self._tensors[spec.name] = usual._replace(other_shape=spec.shape)
 
     def allow(self, name: str) -> None:
         """The checkpoint may have `name`, though nothing reads it."""
@@ -58,7 +60,7 @@ class ExpectedTensors:
         if problems:
             raise StartupError(f"the checkpoint in {folder} {', and '.join(problems)}")
         for name, spec in self._tensors.items():
-            if (found := stored[name].shape) not in (spec.shape, self._other_shapes.get(name)):
+            if (found := stored[name].shape) not in (spec.shape, spec.other_shape):
                 raise StartupError(
                     f"{name} has shape {found}, but config.json implies {spec.shape}"
                 )

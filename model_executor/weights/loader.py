@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -13,21 +13,29 @@ from model_executor.kernels.interface import Kernels
 from model_executor.specs.parameters import Parameter, ParameterKind, Unquantized, WeightFormat
 from model_executor.weights.completeness import ExpectedTensors
 from model_executor.weights.formats.base import Weight
-from model_executor.weights.formats.fp8 import Fp8Weight
-from model_executor.weights.formats.fp8_spec import BlockFp8
+from model_executor.weights.formats.four_bit import FourBitWeight
+from model_executor.weights.formats.four_bit_spec import AnyFourBit
+from model_executor.weights.formats.fp8 import Fp8Weight, RowFp8Weight
+from model_executor.weights.formats.fp8_spec import BlockFp8, RowFp8
+from model_executor.weights.formats.registry import Widened
 from model_executor.weights.formats.unquantized import UnquantizedWeight
+from model_executor.weights.formats.widened import WidenedWeight
 from model_executor.weights.stored_tensors import StoredTensor
 
 IMPLEMENTATIONS: dict[type[WeightFormat], type[Weight]] = {
     Unquantized: UnquantizedWeight,
     BlockFp8: Fp8Weight,
+    RowFp8: RowFp8Weight,
+    Widened: WidenedWeight,
+    **dict.fromkeys(get_args(AnyFourBit), FourBitWeight),
 }
 DUMMY_MATRIX_STD = 0.02
 
 
 class _Binding(NamedTuple):
-    """`target` holds `spans` of the leading dimensions of one checkpoint tensor."""
+    """`target` holds `spans` of the leading dimensions of the checkpoint's tensor or matrix."""
 
+    name: str
     target: Weight
     spans: tuple[range, ...]
     kind: ParameterKind
@@ -61,11 +69,10 @@ class Weights:
         self.nbytes += weight.nbytes
         return weight
 
-    def bind(
-        self, name: str, target: Weight, spans: tuple[range, ...], kind: ParameterKind
-    ) -> None:
+    def bind(self, name: str, target: Weight, spans: tuple[range, ...], like: Parameter) -> None:
         if target.nbytes:
-            self._bindings[name].append(_Binding(target, spans, kind))
+            values, *_ = like.format.tensor_names(name)
+            self._bindings[values].append(_Binding(name, target, spans, like.kind))
 
     def load_checkpoint(self, folder: Path, stored: Mapping[str, StoredTensor]) -> Iterator[int]:
         """Check that the checkpoint is whole, then `load` it."""
@@ -75,8 +82,8 @@ class Weights:
     def load(self, stored: Mapping[str, StoredTensor]) -> Iterator[int]:
         """Read this rank's slices of the tensors in `stored`, yielding the bytes done."""
         done = 0
-        for name in stored:
-            for target, spans, kind in self._bindings.get(name, ()):
+        for values in stored:
+            for name, target, spans, kind in self._bindings.get(values, ()):
                 target.load(stored, name, spans)
                 if kind == "centered_norm":
                     target.operand.add_(1)
@@ -87,8 +94,8 @@ class Weights:
         """Fill with seeded values of realistic size, yielding the bytes done."""
         generator = torch.Generator(self.device)
         done = 0
-        for name, bindings in self._bindings.items():
-            for target, spans, kind in bindings:
+        for bindings in self._bindings.values():
+            for name, target, spans, kind in bindings:
                 # Ranks that hold the same slice draw the same values.
                 generator.manual_seed(zlib.crc32(f"{name}{spans}".encode()))
                 if kind in ("norm", "centered_norm", "bias", "integers"):
@@ -148,15 +155,15 @@ class ParameterSet:
         parts = [(len(span), (span,)) for span in parameter.row_spans]
         for rows, spans in parts or [(parameter.own_shape[0], parameter.own)]:
             target = weight.rows(slice(start, start + rows))
-            self._weights.bind(self._prefix + parameter.name, target, spans, parameter.kind)
+            self._weights.bind(self._prefix + parameter.name, target, spans, parameter)
             start += rows
 
     def _bind_experts(self, parameter: Parameter, target: Weight) -> None:
         assert parameter.experts is not None
         name, own = self._prefix + parameter.name, parameter.experts.own
         if "{}" not in name:
-            self._weights.bind(name, target, (own, *parameter.own), parameter.kind)
+            self._weights.bind(name, target, (own, *parameter.own), parameter)
             return
         for index, expert in enumerate(own):
             one = target.select(index)
-            self._weights.bind(name.format(expert), one, parameter.own, parameter.kind)
+            self._weights.bind(name.format(expert), one, parameter.own, parameter)

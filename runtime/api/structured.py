@@ -50,8 +50,7 @@ async def compile_grammar(
 
 
 async def make_grammar(front_end: FrontEnd, source: Source) -> Grammar:
-    if not require_tokenizer(front_end, source.field).as_json:
-        raise RequestError("needs a tokenizer with a tokenizer.json", source.field)
+    require_tokenizer(front_end, source.field)
     return Grammar(await front_end.grammar_builders.build(source), source.field)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from model_executor.speculative.kinds import DRAFT_KINDS
-from model_executor.weights.formats.registry import FORMATS
+from model_executor.weights.formats.assignment import QUANTIZATIONS
 from runtime import __version__
 from runtime.chat.reasoning import REASONING_FORMATS
 from runtime.chat.tool_formats import TOOL_FORMATS
@@ -74,7 +74,7 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     )
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", "auto is float32 on a CPU", type=values.dtype, choices=dtypes, default="auto")
-    add("--quantization", "convert an unquantised checkpoint as it loads", choices=[*FORMATS])
+    add("--quantization", "fp8 converts an unquantised checkpoint", choices=QUANTIZATIONS)
     add(
         "--kv-cache-dtype",
         "auto is --dtype",

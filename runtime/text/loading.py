@@ -43,6 +43,10 @@ def load_pretrained(folder: Path, trust_remote_code: bool) -> Any:
     # `AutoTokenizer` rebuilds a tokenizer from its declared class, which some checkpoints get
     # wrong. `TokenizersBackend` takes tokenizer.json as it is.
     from_json = _loads_from_json(folder, trust_remote_code)
+    is_own_code = "auto_map" in read_settings(folder) and (folder / "tiktoken.model").exists()
+    if is_own_code and not (from_json or trust_remote_code):
+        # Only that code knows how to cut a text into words, and transformers would guess.
+        raise StartupError(f"the tokenizer in {folder} is a program; pass --trust-remote-code")
     loader: Any = transformers.TokenizersBackend if from_json else transformers.AutoTokenizer
     try:
         tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -39,7 +39,10 @@ class ChatTemplate:
         """`tokenizer` is a transformers tokenizer, not this package's `Tokenizer`."""
         self._tokenizer = tokenizer
         # `chat_template_kwargs` may not use these names: they control rendering itself.
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        # A subclass may name the template's variables too, as Kimi's does `thinking`.
+        base = [one for one in type(tokenizer).__mro__ if "apply_chat_template" in vars(one)][-1]
+        usual = inspect.signature(vars(base)["apply_chat_template"])
+        self._reserved = {*usual.parameters, "messages"}
         self._reserved.remove("documents")
         if options.path is not None:
             tokenizer.chat_template = _read_template(options.path)

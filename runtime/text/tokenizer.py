@@ -83,9 +83,9 @@ class Tokenizer:
         self._anchor = inner.encode("a", add_special_tokens=False)
         self._anchor_length = len(self._decode([]))
         self._bytes: dict[int, bytes] = {}
-        # llguidance builds its vocabulary from this JSON, which only fast tokenizers have.
+        # llguidance builds its vocabulary from this JSON.
         backend = getattr(inner, "backend_tokenizer", None)
-        self.as_json: str = backend.to_str() if backend is not None else ""
+        self.as_json: str = backend.to_str() if backend is not None else self._byte_level_json()
         self._short, self._long = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     async def off_loop(self, function: Callable[..., Result], *arguments: Any, size: int) -> Result:
@@ -202,6 +202,23 @@ class Tokenizer:
     def _decode(self, token_ids: list[int]) -> str:
         ids = self._anchor + token_ids
         return str(self._inner.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _byte_level_json(self) -> str:
+        """A fast tokenizer with the same bytes for each token. Grammars need no merges."""
+        from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+        spelling = {byte: character for character, byte in _BYTE_OF.items()}
+        added = {i: name for name, i in self.added_ids.items()}
+        vocabulary = {
+            added.get(i) or self._find_bytes(i).decode("latin-1").translate(spelling): i
+            for i in range(self.size)
+        }
+        vocabulary.pop("", None)
+        fast = Tokenizer(models.BPE(vocabulary, []))
+        fast.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        fast.decoder = decoders.ByteLevel()
+        fast.add_tokens([AddedToken(added[i], special=i in self.special_ids) for i in added])
+        return str(fast.to_str())
 
     def _find_bytes(self, token_id: int) -> bytes:
         name = self._inner.convert_ids_to_tokens(token_id)

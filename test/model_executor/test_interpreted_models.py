@@ -16,7 +16,7 @@ from scheduler.step_plan import StepPlan
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's own tests cover this")
 @pytest.mark.parametrize(
-    "family", ["qwen3_5_moe", "minimax_m2", "gemma4_moe", "gemma4_edge", "deepseek_v32"]
+    "family", ["qwen3_5_moe", "minimax_m2", "gemma4_moe", "gemma4_edge", "deepseek_v32", "gpt_oss"]
 )
 def test_a_prefill_and_a_decode_match_transformers(tiny, monkeypatch, family):
     kernels = pytest.importorskip("model_executor.kernels.triton.suite").TRITON_KERNELS

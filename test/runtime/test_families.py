@@ -8,7 +8,7 @@ from runtime import Engine
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gemma4_edge"]
 SPARSE = ["qwen3_moe", "mixtral", "granite_moe", "deepseek_v2", "deepseek_v3", "inkling"]
 SPARSE += ["glm4_moe", "glm4_moe_lite", "minimax_m2", "qwen3_5_moe", "qwen3_next", "gemma4_moe"]
-SPARSE += ["deepseek_v32", "glm5"]
+SPARSE += ["deepseek_v32", "glm5", "gpt_oss"]
 
 
 @pytest.mark.parametrize("graphs", ["off", "static"])

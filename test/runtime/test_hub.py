@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 from mock_hub import NAME, MockHub
 from server_process import Server, free_port
+from tiktoken_tokenizer import write_tokenizer
 
 from model_executor.weights.checkpoint import fetch_weights
 from runtime import StartupError
@@ -106,6 +107,35 @@ def test_without_a_tokenizer_json_the_vocabulary_files_are_fetched(hub, reposito
     hub.push(repository, "main")
     ids = Tokenizer(fetch_tokenizer(NAME), False, 1024).encode_plain("thin")
     assert ids == talker.tokenizer.convert_tokens_to_ids(["th", "in"])
+
+
+def test_a_tiktoken_tokenizer_is_fetched_and_serves_grammars(hub, repository, tmp_path):
+    write_tokenizer(repository)
+    hub.push(repository, "main")
+    with pytest.raises(StartupError, match="pass --trust-remote-code"):
+        Tokenizer(repository, False, 1024)
+
+    places = {
+        name: str(tmp_path / name) for name in ("HF_HOME", "HF_HUB_CACHE", "TIKTOKEN_CACHE_DIR")
+    }
+    environment = os.environ | places | {"HF_ENDPOINT": hub.url}
+    schema = {"type": "object", "properties": {"day": {"const": "日"}}, "required": ["day"]}
+    schema["additionalProperties"] = False
+    chat = {"messages": [{"role": "user", "content": "thin"}], "enable_thinking": False}
+    with Server(NAME, "--trust-remote-code", env=environment) as server:
+
+        def reply(**fields):
+            answer = server.ready().call("/v1/chat/completions", chat | fields | {"temperature": 0})
+            return answer["choices"][0]["message"]
+
+        wanted = {"type": "json_schema", "json_schema": {"name": "day", "schema": schema}}
+        assert json.loads(reply(response_format=wanted)["content"]) == {"day": "日"}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        (call,) = reply(tools=tools, tool_choice="required", parallel_tool_calls=False)[
+            "tool_calls"
+        ]
+        assert json.loads(call["function"]["arguments"]) == {"day": "日"}
+        assert server.call("/server_info")["tool_call_parser"] == "kimi_k2"
 
 
 def test_a_second_copy_of_the_weights_is_not_fetched(hub, repository):

@@ -96,15 +96,17 @@ def quantize_checkpoint(plain, folder, unquantised=None, listed=None, scales=tor
         if re.search(QUANTISED, name) and not re.search(unquantised or "^$", name):
             stored[name], stored[f"{name}_scale_inv"], restored[name] = quantize(tensor, scales)
     config = json.loads((plain / "config.json").read_text())
-    _save(folder / "fp8", stored, config | {"quantization_config": CONFIG | (listed or {})})
-    _save(folder / "restored", restored, config)
+    save_checkpoint(
+        folder / "fp8", stored, config | {"quantization_config": CONFIG | (listed or {})}
+    )
+    save_checkpoint(folder / "restored", restored, config)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder / "restored", dtype=torch.float32
     )
     return TinyModel(folder / "fp8", model.eval())
 
 
-def _save(folder, tensors, config):
+def save_checkpoint(folder, tensors, config):
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

@@ -2,7 +2,7 @@
 
 import torch
 
-from model_executor.kernels.fp8_matrix import Fp8Matrix
+from model_executor.kernels.fp8_matrix import Fp8Matrix, to_e4m3
 
 # The norm of the error over that of the result. Rounding to three bits costs 2.7% each time.
 ONE_GEMM, GATED_MLP = 0.03, 0.06
@@ -23,6 +23,11 @@ def uneven(bench, *shape):
 
 def weight(bench, *shape):
     return Fp8Matrix.quantize(uneven(bench, *shape) * shape[-1] ** -0.5 / 2)
+
+
+def weight_by_row(bench, *shape):
+    scales = (torch.rand(*shape[:-1], 1, device=bench.device) * 3 + 0.3) * shape[-1] ** -0.5 / 2
+    return Fp8Matrix(to_e4m3(bench.random(*shape)), scales, by_row=True)
 
 
 def rounded(x):

@@ -177,6 +177,11 @@ FAMILIES = {
         | {"q_lora_rank": 48, "num_hidden_layers": 3}
         | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
     ),
+    "gpt_oss": (
+        "GptOss",
+        {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
+        | {"swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
+    ),
     "minimax_m2": (
         "MiniMaxM2",
         {"head_dim": 24, "rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
@@ -227,7 +232,7 @@ def save_tiny_model(name, folder, **changes):
     model = model_class(model_class.config_class(**(COMMON | settings | changes))).eval()
     # Norms start at one and biases at zero, which would hide a mistake in either.
     for key, tensor in model.state_dict().items():
-        if tensor.ndim == 1 or "sconv" in key:
+        if tensor.ndim == 1 or "sconv" in key or key.endswith("proj_bias"):
             tensor.add_(torch.randn_like(tensor) * 0.2)
         if key.endswith("A_log"):  # Its default forgets the state within a token or two.
             tensor.uniform_(-6, -1)

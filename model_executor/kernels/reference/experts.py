@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from model_executor.kernels.fp8_matrix import dequantized
-from model_executor.kernels.interface import ExpertWeights
-from model_executor.kernels.reference.activation import gelu_and_mul, silu_and_mul
+from model_executor.kernels.interface import ExpertWeights, Matrix
+from model_executor.kernels.reference.activation import gated_product
 from model_executor.specs.experts import Routing
 
 
@@ -37,18 +36,24 @@ def mix_choices(
 ) -> None:
     """As `mix_experts`, with the `ids` and `weights` of `choose_experts`."""
     ids = ids - experts.first
-    activate = {"silu": silu_and_mul, "gelu": gelu_and_mul}[experts.activation]
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         if 0 <= expert < experts.down.shape[0]:
             rows, choices = (ids == expert).nonzero(as_tuple=True)
-            gate_up = dequantized(experts.gate_up[expert], x.dtype).flatten(0, 1)
-            down = dequantized(experts.down[expert], x.dtype)
-            result = activate(x[rows] @ gate_up.T) @ down.T
+            gate_up = _apply(x[rows], experts.gate_up, experts.gate_up_bias, expert)
+            activated = gated_product(gate_up, experts.activation, experts.limit)
+            result = _apply(activated, experts.down, experts.down_bias, expert)
             if experts.gains is not None:
                 result = result * experts.gains[expert]
             total[rows] += result * weights[rows, choices, None]
     out.copy_(total if shared is None else total + shared)
+
+
+def _apply(x: Tensor, matrices: Matrix, biases: Tensor | None, expert: int) -> Tensor:
+    own = matrices[expert]
+    weight = own if isinstance(own, Tensor) else own.dequantize(x.dtype)
+    result = x @ weight.flatten(0, -2).T
+    return result if biases is None else result + biases[expert].flatten()
 
 
 def choose_experts(

@@ -26,7 +26,7 @@ def fp8_mlp(
     """A gated MLP from `x`, [rows, hidden], with the result of `fp8_linear`. `out` may be `x`.
 
     `gate_up` is [2 * width, hidden] and `down` is [hidden, width], where the width is a whole
-    number of scale blocks.
+    number of scale blocks, if the matrices have blocks.
     """
     return fp8_linear(gated_linear(x, gate_up.dequantize(x.dtype)), down, out)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from model_executor.kernels.four_bit_matrix import FourBitMatrix
 from model_executor.kernels.fp8_matrix import Fp8Heads, Fp8Matrix
 from model_executor.kernels.interface import Attend, ExpertWeights, HeadLayout, QueryTiles, Score
 from model_executor.kernels.reference import (
@@ -91,6 +92,20 @@ def _fp8_per_head(x: Tensor, weights: Fp8Heads, out: Tensor) -> None:
     _per_head(x, dequantize_heads(x, weights), out)
 
 
+def _four_bit_linear(
+    x: Tensor,
+    weight: FourBitMatrix,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
+    partials: bool = False,
+) -> Tensor:
+    return _linear(x, weight.dequantize(x.dtype), out, bias)
+
+
+def _four_bit_gated(x: Tensor, gate_up: FourBitMatrix) -> Tensor:
+    return _gated_linear(x, gate_up.dequantize(x.dtype))
+
+
 def _mix_experts(
     x: Tensor,
     router_logits: Tensor,
@@ -153,6 +168,8 @@ INVARIANT_KERNELS = replace(
     gate_rows=_gate_rows,
     norm_heads=_norm_heads,
     per_head=_per_head,
+    four_bit_linear=_four_bit_linear,
+    four_bit_gated=_four_bit_gated,
     fp8_linear=_fp8_linear,
     fp8_mlp=_fp8_mlp,
     fp8_per_head=_fp8_per_head,

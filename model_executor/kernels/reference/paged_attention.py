@@ -45,9 +45,11 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout) -> Attend:
                 distance >= (heads.window or length)
             )
             scores.masked_fill_(hidden, -torch.inf)
-            out[start:end] = torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1), values).flatten(
-                1, 2
-            )
+            weights = scores.softmax(-1)
+            if query.sinks is not None:
+                sinks = query.sinks.view(len(keys), -1, 1, 1)
+                weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+            out[start:end] = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1, 2)
 
     return attend
 

@@ -20,6 +20,18 @@ def gate_factor(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def gated_product(gate, up, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr):
+    """The activation of `gate`, times `up`. LIMIT, if not None, caps `gate` and clamps `up`."""
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    if ACTIVATION == "swiglu_oai":
+        product = gate * tl.sigmoid(1.702 * gate) * (up + 1)
+    else:
+        product = gate * (gate_factor(gate, ACTIVATION) * up)
+    return product
+
+
+@triton.jit
 def _activate_and_mul(
     gate_up_ptr, out_ptr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
 ):

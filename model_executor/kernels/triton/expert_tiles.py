@@ -3,12 +3,24 @@
 The grid's size does not depend on the routing, so a CUDA graph can hold the launch.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from distributed.topology import ceil_div
-from model_executor.kernels.triton.expert_tilings import Tiling
 from model_executor.kernels.triton.routing import Routes
+from model_executor.specs.mlp import Activation
+
+
+class Epilogue(NamedTuple):
+    """What follows a GEMM's sum, in this order."""
+
+    bias: Tensor | None = None  # [..., outputs], with the matrix's leading dimensions.
+    activation: Activation | None = None  # Of a gated GEMM.
+    limit: float | None = None  # As in `ExpertWeights`.
+    gains: Tensor | None = None  # [experts]
 
 
 @triton.jit
@@ -58,10 +70,10 @@ def own_tile(
     return expert, pairs
 
 
-def count_tiles(routes: Routes, experts: int, tiling: Tiling) -> int:
+def count_tiles(routes: Routes, experts: int, tile_pairs: int) -> int:
     """The most tiles that any routing of this many tokens can need."""
     tokens, pairs = len(routes.weights), routes.weights.numel()
     if routes.counts is None:
         return pairs
     in_use = min(experts, pairs)  # Each expert in use can leave one tile partly filled.
-    return min(in_use + (pairs - in_use) // tiling.pairs, experts * ceil_div(tokens, tiling.pairs))
+    return min(in_use + (pairs - in_use) // tile_pairs, experts * ceil_div(tokens, tile_pairs))

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 from model_executor.kernels.fp8_matrix import Fp8Matrix
 from model_executor.kernels.gpu import current_gpu
 from model_executor.kernels.interface import ExpertWeights
+from model_executor.kernels.triton.expert_tiles import Epilogue
 from model_executor.kernels.triton.expert_tilings import (
     FEW_TOKENS,
     ExpertShape,
@@ -77,6 +78,7 @@ def tune(shape: ExpertShape) -> dict[int, Tilings]:
         for gated, x, matrices in zip(
             (True, False), inputs, (weights.gate_up, weights.down), strict=True
         ):
+            assert isinstance(matrices, Tensor | Fp8Matrix)
             trials[most, gated] = partial(_run, _gemm_of(x, matrices, gated), routings)
     with phase("Compiling the candidates") as current, compile_dry_run(current):
         for (most, _), trial in trials.items():
@@ -105,11 +107,12 @@ def _random_weight(shape: ExpertShape, *sizes: int) -> Tensor | Fp8Matrix:
 
 
 def _gemm_of(x: Tensor, weights: Tensor | Fp8Matrix, gated: bool) -> Gemm:
+    epilogue = Epilogue(activation="silu" if gated else None)
     if isinstance(weights, Tensor):
-        return partial(expert_gemm, x, weights)
+        return partial(expert_gemm, x, weights, epilogue=epilogue)
     if gated:
-        return partial(fp8_activations, x, weights)
-    return partial(fp8_expert_gemm, quantize(x), weights, dtype=x.dtype)
+        return partial(fp8_activations, x, weights, epilogue=epilogue)
+    return partial(fp8_expert_gemm, quantize(x), weights, epilogue=epilogue, dtype=x.dtype)
 
 
 def _run(multiply: Gemm, routings: Sequence[Routes], tiling: Tiling) -> None:

@@ -5,13 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from distributed.topology import ceil_div
+from model_executor.kernels.four_bit_matrix import FourBitMatrix
 from model_executor.kernels.fp8_matrix import Fp8Matrix
 from model_executor.kernels.gpu import current_gpu
 from model_executor.kernels.interface import ExpertWeights
-from model_executor.kernels.triton.activation import gate_factor
+from model_executor.kernels.triton.activation import gated_product
 from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.expert_sum import weighted_sum
-from model_executor.kernels.triton.expert_tiles import count_tiles, own_tile
+from model_executor.kernels.triton.expert_tiles import Epilogue, count_tiles, own_tile
 from model_executor.kernels.triton.expert_tilings import (
     FEW_TOKENS,
     ExpertShape,
@@ -20,6 +21,7 @@ from model_executor.kernels.triton.expert_tilings import (
     sorts_from,
     tilings_by_rule,
 )
+from model_executor.kernels.triton.four_bit import four_bit_expert_gemm
 from model_executor.kernels.triton.fp8_experts import (
     fp8_activations,
     fp8_expert_gemm,
@@ -29,15 +31,14 @@ from model_executor.kernels.triton.fp8_rows import Fp8Tokens
 from model_executor.kernels.triton.launching import await_inputs, launch_options
 from model_executor.kernels.triton.routing import Routes, route
 from model_executor.specs.experts import Routing
-from model_executor.specs.mlp import Activation
 
 UNIFORM_LOAD = 32  # Deterministic mode always takes the tiles for this many pairs an expert.
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def _expert_gemm(
-    x_ptr, weights_ptr, gains_ptr, out_ptr, counts_ptr, pairs_ptr, token_count,
-    ACTIVATION: tl.constexpr,
+    x_ptr, weights_ptr, bias_ptr, gains_ptr, out_ptr, counts_ptr, pairs_ptr, token_count,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
     X_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     GATED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
@@ -71,8 +72,13 @@ def _expert_gemm(
         if GATED:
             weight = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, inside, 0.0)
             up = tl.dot(weight, x, up, input_precision="ieee")
+    if bias_ptr is not None:
+        biases = bias_ptr + expert * (2 if GATED else 1) * OUTPUTS + (outputs % OUTPUTS)[:, None]
+        result += tl.load(biases)
+        if GATED:
+            up += tl.load(biases + OUTPUTS)
     if GATED:
-        result *= gate_factor(result, ACTIVATION) * up
+        result = gated_product(result, up, ACTIVATION, LIMIT)
     if gains_ptr is not None:
         result *= tl.load(gains_ptr + expert)
     result = tl.trans(result.to(out_ptr.dtype.element_ty))
@@ -85,16 +91,16 @@ def expert_gemm(
     weights: Tensor,
     routes: Routes,
     tiling: Tiling,
-    activation: Activation = "silu",
-    gains: Tensor | None = None,
+    epilogue: Epilogue,
 ) -> Tensor:
     """Multiply each pair's row by its expert's weights. `_expert_gemm` has the shapes."""
     tokens, top_k = routes.weights.shape
     experts, *halves, outputs, inputs = weights.shape
     out = x.new_empty(tokens * top_k, outputs)
-    _expert_gemm[(ceil_div(outputs, tiling.outputs), count_tiles(routes, experts, tiling))](
+    _expert_gemm[(ceil_div(outputs, tiling.outputs), count_tiles(routes, experts, tiling.pairs))](
         x_ptr=x, weights_ptr=weights, out_ptr=out, counts_ptr=routes.counts, pairs_ptr=routes.pairs,
-        gains_ptr=gains, token_count=tokens, X_STRIDE=x.stride(0), ACTIVATION=activation,
+        bias_ptr=epilogue.bias, gains_ptr=epilogue.gains, token_count=tokens, X_STRIDE=x.stride(0),
+        ACTIVATION=epilogue.activation, LIMIT=epilogue.limit,
         EXPERTS=experts, OUTPUTS=outputs, INPUTS=inputs, GATED=bool(halves), TOP_K=top_k,
         BLOCK_EXPERTS=block_for(experts), BLOCK_K=block_for(top_k), BLOCK_PAIRS=tiling.pairs,
         BLOCK_OUT=tiling.outputs, BLOCK_IN=tiling.inputs,
@@ -132,27 +138,35 @@ def apply_experts(
     uniform: bool,
 ) -> None:
     """`mix_experts` after the routing. `expert_count` is of all the experts that were scored."""
-    gpu, gate_up, down = current_gpu(), experts.gate_up, experts.down
+    gated = Epilogue(experts.gate_up_bias, experts.activation, experts.limit, experts.gains)
+    plain, gate_up, down = Epilogue(experts.down_bias), experts.gate_up, experts.down
+    if isinstance(gate_up, FourBitMatrix) and isinstance(down, FourBitMatrix):
+        assert isinstance(x, Tensor)
+        x = four_bit_expert_gemm(x, gate_up, routes, expert_count, gated, uniform)
+        results = four_bit_expert_gemm(x, down, routes, expert_count, plain, uniform)
+        weighted_sum(results, routes.weights, None, shared, out, uniform)
+        return
     (tokens, top_k), (own, hidden, width) = routes.weights.shape, down.shape
     shape = ExpertShape(expert_count, own, top_k, hidden, width, isinstance(down, Fp8Matrix))
-    item_size = 1 if shape.fp8 else out.element_size()
+    gpu, item_size = current_gpu(), 1 if shape.fp8 else out.element_size()
     if uniform:
         first, second = tilings_by_rule(gpu, UNIFORM_LOAD, item_size)
         least_sorted = None
     else:
         first, second = choose_tilings(gpu, shape, block_for(tokens), item_size)
         least_sorted = sorts_from(gpu, shape, out.element_size())
-    pair_rows, activation, gains = None, experts.activation, experts.gains
+    pair_rows = None
     if isinstance(gate_up, Fp8Matrix) and isinstance(down, Fp8Matrix):
-        # Hopper's own kernel has SiLU built in, and no gains.
-        suits_hopper = out.is_cuda and activation == "silu" and gains is None
+        # Hopper's own kernel has SiLU built in, and nothing else after its sums.
+        extras = gated.bias, gated.limit, gated.gains, plain.bias
+        suits_hopper = out.is_cuda and gated.activation == "silu" and all(e is None for e in extras)
         if least_sorted is not None and tokens >= least_sorted and suits_hopper:
             results, pair_rows = sorted_expert_results(x, gate_up, down, routes, out.dtype)
         else:
-            activated = fp8_activations(x, gate_up, routes, first, activation, gains)
-            results = fp8_expert_gemm(activated, down, routes, second, out.dtype)
+            activated = fp8_activations(x, gate_up, routes, first, gated)
+            results = fp8_expert_gemm(activated, down, routes, second, plain, out.dtype)
     else:
         assert isinstance(x, Tensor) and isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-        activations = expert_gemm(x, gate_up, routes, first, activation, gains)
-        results = expert_gemm(activations, down, routes, second)
+        activations = expert_gemm(x, gate_up, routes, first, gated)
+        results = expert_gemm(activations, down, routes, second, plain)
     weighted_sum(results, routes.weights, pair_rows, shared, out, uniform)

@@ -9,20 +9,20 @@ from distributed.topology import ceil_div
 from model_executor.kernels.fp8_matrix import E4M3, Fp8Matrix
 from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.expert_sorting import fill_sorted, sort_pairs
-from model_executor.kernels.triton.expert_tiles import count_tiles, own_tile
+from model_executor.kernels.triton.expert_tiles import Epilogue, count_tiles, own_tile
 from model_executor.kernels.triton.expert_tilings import Tiling
 from model_executor.kernels.triton.fp8_hopper import hopper_gemm
 from model_executor.kernels.triton.fp8_rows import GROUP, Fp8Rows, Fp8Tokens, quantize
 from model_executor.kernels.triton.fp8_tile import multiply_tile, store_tile
 from model_executor.kernels.triton.launching import await_inputs, launch_options
 from model_executor.kernels.triton.routing import Routes, is_taken
-from model_executor.specs.mlp import Activation
 
 
 @triton.jit(do_not_specialize=["token_count", "x_scale_stride", "out_scale_stride"])
 def _fp8_expert_gemm(
     x_ptr, x_scales_ptr, weights_ptr, scales_ptr, out_ptr, out_scales_ptr, counts_ptr, pairs_ptr,
-    gains_ptr, token_count, x_scale_stride, out_scale_stride, ACTIVATION: tl.constexpr,
+    bias_ptr, gains_ptr, token_count, x_scale_stride, out_scale_stride,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, BY_ROW: tl.constexpr,
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     GATED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr,
@@ -42,11 +42,14 @@ def _fp8_expert_gemm(
     present, pairs = pairs >= 0, tl.maximum(pairs, 0).to(tl.int64)
     groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     matrix = expert.to(tl.int64) * (2 if GATED else 1)
+    scale_count: tl.constexpr = OUTPUTS if BY_ROW else (OUTPUTS + GROUP - 1) // GROUP * groups
+    if bias_ptr is not None:
+        bias_ptr += matrix * OUTPUTS
     result = multiply_tile(
         x_ptr, x_scales_ptr, x_scale_stride, pairs // TOP_K if GATED else pairs, present,
-        weights_ptr + matrix * OUTPUTS * INPUTS,
-        scales_ptr + matrix * tl.cdiv(OUTPUTS, GROUP) * groups, tl.program_id(0), 0,
-        OUTPUTS, INPUTS, groups, GATED, BLOCK_PAIRS, BLOCK_OUT, STAGES, ACTIVATION,
+        weights_ptr + matrix * OUTPUTS * INPUTS, scales_ptr + matrix * scale_count, bias_ptr,
+        tl.program_id(0), 0, OUTPUTS, INPUTS, groups, GATED, BLOCK_PAIRS, BLOCK_OUT, STAGES,
+        ACTIVATION, LIMIT, BY_ROW,
     )  # fmt: skip
     if gains_ptr is not None:
         result *= tl.load(gains_ptr + expert)
@@ -93,17 +96,18 @@ def _launch(
     routes: Routes,
     tiling: Tiling,
     out: Tensor | Fp8Rows,
-    activation: Activation = "silu",
-    gains: Tensor | None = None,
+    epilogue: Epilogue,
 ) -> None:
     tokens, top_k = routes.weights.shape
     experts, *halves, outputs, inputs = weights.shape
     values, scales = (out, None) if isinstance(out, Tensor) else (out.values, out.scales)
-    _fp8_expert_gemm[(ceil_div(outputs, tiling.outputs), count_tiles(routes, experts, tiling))](
+    tiles = count_tiles(routes, experts, tiling.pairs)
+    _fp8_expert_gemm[(ceil_div(outputs, tiling.outputs), tiles)](
         x_ptr=x.values, x_scales_ptr=x.scales, weights_ptr=weights.values,
         scales_ptr=weights.scales, out_ptr=values, out_scales_ptr=scales, counts_ptr=routes.counts,
         pairs_ptr=routes.pairs, token_count=tokens, x_scale_stride=len(x.values),
-        out_scale_stride=len(values), gains_ptr=gains, ACTIVATION=activation,
+        out_scale_stride=len(values), bias_ptr=epilogue.bias, gains_ptr=epilogue.gains,
+        ACTIVATION=epilogue.activation, LIMIT=epilogue.limit, BY_ROW=weights.by_row,
         EXPERTS=experts, OUTPUTS=outputs, INPUTS=inputs, GATED=bool(halves), TOP_K=top_k,
         BLOCK_EXPERTS=block_for(experts), BLOCK_K=block_for(top_k), BLOCK_PAIRS=tiling.pairs,
         BLOCK_OUT=tiling.outputs, STAGES=tiling.stages,
@@ -112,11 +116,16 @@ def _launch(
 
 
 def fp8_expert_gemm(
-    x: Fp8Rows, weights: Fp8Matrix, routes: Routes, tiling: Tiling, dtype: torch.dtype
+    x: Fp8Rows,
+    weights: Fp8Matrix,
+    routes: Routes,
+    tiling: Tiling,
+    epilogue: Epilogue,
+    dtype: torch.dtype,
 ) -> Tensor:
     """The down GEMM: [pairs, width] by [experts, hidden, width], giving [pairs, hidden]."""
     out = x.scales.new_empty(routes.weights.numel(), weights.shape[-2], dtype=dtype)
-    _launch(x, weights, routes, tiling, out)
+    _launch(x, weights, routes, tiling, out, epilogue)
     return out
 
 
@@ -125,8 +134,7 @@ def fp8_activations(
     gate_up: Fp8Matrix,
     routes: Routes,
     tiling: Tiling,
-    activation: Activation,
-    gains: Tensor | None,
+    epilogue: Epilogue,
 ) -> Fp8Rows:
     """The gated GEMM, quantised for the down GEMM.
 
@@ -136,7 +144,7 @@ def fp8_activations(
     assert tiling.outputs == GROUP.value, "a tile must hold a whole group to quantise it"
     out = Fp8Rows.allocate(routes.weights.numel(), gate_up.shape[-2], routes.weights.device)
     rows = quantize(x) if isinstance(x, Tensor) else _taken_rows(x, routes)
-    _launch(rows, gate_up, routes, tiling, out, activation, gains)
+    _launch(rows, gate_up, routes, tiling, out, epilogue)
     return out
 
 

@@ -21,6 +21,7 @@ from model_executor.kernels.triton.fp8_hopper_tile import (
     activate,
     multiply_groups,
     next_stage,
+    scale_outputs,
     skip_groups,
     store_block,
 )
@@ -67,7 +68,7 @@ def _find_tile(tile, work, COLUMNS: gl.constexpr, BAND: gl.constexpr, SORTED: gl
 def _load_tiles(
     x, x_scales, weights, scales_ptr, ring, work,
     BLOCKS: gl.constexpr, GROUPS: gl.constexpr, COLUMNS: gl.constexpr, BAND: gl.constexpr,
-    GATED: gl.constexpr, SORTED: gl.constexpr,
+    GATED: gl.constexpr, SORTED: gl.constexpr, BY_ROW: gl.constexpr,
 ):  # fmt: skip
     x_stages, x_scale_stages, weight_stages, scale_stages, filled, emptied = ring
     is_first = gl.arange(0, 2, gl.BlockedLayout([1], [32], [1], [0])) == 0
@@ -83,7 +84,9 @@ def _load_tiles(
             first = expert * BLOCKS + 2 * column
             second = expert * BLOCKS + gl.minimum(2 * column + 1, BLOCKS - 1)
         scale_ptrs = scales_ptr + gl.where(is_first, first, second) * GROUPS
-        scales = gl.load(scale_ptrs)
+        scales = (
+            gl.full([2], 1, gl.float32, is_first.type.layout) if BY_ROW else gl.load(scale_ptrs)
+        )
         for group in range(GROUPS):
             mbarrier.wait(emptied.index(stage), phase)
             scale_stages.index(stage).store(scales)
@@ -93,26 +96,35 @@ def _load_tiles(
             tma_load(weights, [second * GROUP, inputs], done, weight_stages.index(2 * stage + 1))
             tma_load(x, [start, inputs], done, x_stages.index(stage))
             tma_load(x_scales, [group * scale_stride + start], done, x_scale_stages.index(stage))
-            scales = gl.load(scale_ptrs + gl.minimum(group + 1, GROUPS - 1))
+            if not BY_ROW:
+                scales = gl.load(scale_ptrs + gl.minimum(group + 1, GROUPS - 1))
             stage, phase = next_stage(stage, phase)
 
 
 @gluon.jit
 def _multiply_tiles(
-    out, out_scales_ptr, out_scale_stride, buffers, ring, work,
+    out, out_scales_ptr, out_scale_stride, scales_ptr, buffers, ring, work,
     HALF: gl.constexpr, GROUPS: gl.constexpr, COLUMNS: gl.constexpr, BAND: gl.constexpr,
-    GATED: gl.constexpr, SORTED: gl.constexpr,
+    GATED: gl.constexpr, SORTED: gl.constexpr, BY_ROW: gl.constexpr, OUTPUTS: gl.constexpr,
 ):  # fmt: skip
     buffer, never = buffers.index(HALF), out_scale_stride < 0
     stage = 0
     phase = 0
     for tile in range(gl.program_id(0), work[1] * COLUMNS, gl.num_programs(0)):
-        _, start, count, column = _find_tile(tile, work, COLUMNS, BAND, SORTED)
+        expert, start, count, column = _find_tile(tile, work, COLUMNS, BAND, SORTED)
         start, count = start + HALF * OWN_ROWS, gl.minimum(count - HALF * OWN_ROWS, OWN_ROWS)
         if HALF == 0 or count > 0:
             first, second, stage, phase = multiply_groups(
                 ring, stage, phase, never, HALF * OWN_ROWS, GROUPS
             )
+            if BY_ROW:
+                own = scales_ptr + expert * (2 if GATED else 1) * OUTPUTS
+                top = column * GROUP * (1 if GATED else 2)
+                first = scale_outputs(first, own, top, OUTPUTS)
+                if GATED:
+                    second = scale_outputs(second, own + OUTPUTS, top, OUTPUTS)
+                else:
+                    second = scale_outputs(second, own, top + GROUP, OUTPUTS)
             if GATED:
                 values, scales = activate(first, second)
                 rows = gl.arange(0, OWN_ROWS, scales.type.layout)
@@ -133,7 +145,7 @@ def _fp8_hopper_gemm(
     x,  # Descriptor of [rows, inputs].
     x_scales,  # Descriptor of [groups * rows].
     weights,  # Descriptor of [experts * (2 if GATED) * outputs, inputs].
-    scales_ptr,  # [experts, 2 if GATED, BLOCKS, GROUPS]
+    scales_ptr,  # [experts, 2 if GATED], by OUTPUTS if BY_ROW and otherwise by [BLOCKS, GROUPS].
     out,  # Descriptor from `_describe_out`.
     out_scales_ptr,  # [BLOCKS, out_scale_stride], if GATED.
     tiles_ptr,  # The table of row tiles, if SORTED.
@@ -144,6 +156,8 @@ def _fp8_hopper_gemm(
     BAND: gl.constexpr,
     GATED: gl.constexpr,
     SORTED: gl.constexpr,
+    BY_ROW: gl.constexpr,
+    OUTPUTS: gl.constexpr,
 ):
     COLUMNS: gl.constexpr = BLOCKS if GATED else (BLOCKS + 1) // 2
     x_stages = gl.allocate_shared_memory(x.dtype, [STAGES, TILE_ROWS, GROUP], x.layout)
@@ -166,12 +180,14 @@ def _fp8_hopper_gemm(
     work = (tiles_ptr, row_tiles, row_count)
     gl.warp_specialize(
         [
-            (_multiply_tiles, (out, out_scales_ptr, out_scale_stride, buffers, ring, work,
-                               gl.constexpr(0), GROUPS, COLUMNS, BAND, GATED, SORTED)),
-            (_multiply_tiles, (out, out_scales_ptr, out_scale_stride, buffers, ring, work,
-                               gl.constexpr(1), GROUPS, COLUMNS, BAND, GATED, SORTED)),
+            (_multiply_tiles, (out, out_scales_ptr, out_scale_stride, scales_ptr, buffers, ring,
+                               work, gl.constexpr(0), GROUPS, COLUMNS, BAND, GATED, SORTED, BY_ROW,
+                               OUTPUTS)),
+            (_multiply_tiles, (out, out_scales_ptr, out_scale_stride, scales_ptr, buffers, ring,
+                               work, gl.constexpr(1), GROUPS, COLUMNS, BAND, GATED, SORTED, BY_ROW,
+                               OUTPUTS)),
             (_load_tiles, (x, x_scales, weights, scales_ptr, ring, work,
-                           BLOCKS, GROUPS, COLUMNS, BAND, GATED, SORTED)),
+                           BLOCKS, GROUPS, COLUMNS, BAND, GATED, SORTED, BY_ROW)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
@@ -223,6 +239,8 @@ def hopper_gemm(
         BAND=1 if (1 + gated) * outputs * inputs <= STAYS_IN_L2 else BAND,
         GATED=gated,
         SORTED=tiles is not None,
+        BY_ROW=weight.by_row,
+        OUTPUTS=outputs,
         num_warps=4,
         maxnreg=REGISTERS,
         **launch_options(overlap=True),

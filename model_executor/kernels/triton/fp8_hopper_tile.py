@@ -106,6 +106,13 @@ def skip_groups(ring, stage, phase, GROUPS: gl.constexpr):
 
 
 @gluon.jit
+def scale_outputs(block, scales_ptr, first, OUTPUTS: gl.constexpr):
+    """`block`, [OWN_ROWS, 128], times the scales of the outputs from `first` on."""
+    outputs = first + gl.arange(0, GROUP, gl.SliceLayout(0, BLOCK_LAYOUT))
+    return block * gl.load(scales_ptr + outputs, outputs < OUTPUTS, 0.0)[None, :]
+
+
+@gluon.jit
 def activate(gate, up):
     """silu(gate) * up in FP8, and each row's scale."""
     # A sigmoid takes two special functions and this form one. Its error is far below FP8's.

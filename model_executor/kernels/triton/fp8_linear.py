@@ -39,7 +39,7 @@ def _prefetch(pointers, BYTES: tl.constexpr):
 @triton.jit(do_not_specialize=["row_count", "scale_stride"])
 def _fp8_gemm(
     x_ptr, x_scales_ptr, matrix_ptr, scales_ptr, out_ptr, out_scales_ptr, row_count, scale_stride,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, BY_ROW: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Multiply `Fp8Rows`, [rows, INPUTS], by a matrix, [OUTPUTS, INPUTS].
@@ -58,9 +58,9 @@ def _fp8_gemm(
             _prefetch(matrix_ptr + starts + halves % 2 * size, size)
     await_inputs()
     result = multiply_tile(
-        x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, tile,
+        x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, None, tile,
         split * groups, OUTPUTS, INPUTS, groups, out_scales_ptr is not None,
-        BLOCK_ROWS, BLOCK_OUT, STAGES, "silu",
+        BLOCK_ROWS, BLOCK_OUT, STAGES, "silu", None, BY_ROW,
     )  # fmt: skip
     store_tile(
         result, out_ptr, out_scales_ptr, scale_stride, rows * SPLITS + split, present, tile,
@@ -86,13 +86,13 @@ def _sum_partials(
 def _launch(
     x: Fp8Rows, weight: Fp8Matrix, out: Tensor, out_scales: Tensor | None, tiling: Tiling
 ) -> None:
-    outputs = out.shape[-1]
+    outputs = weight.shape[0] // (1 if out_scales is None else 2)
     _fp8_gemm[(ceil_div(x.rows, tiling.rows), ceil_div(outputs, tiling.outputs), tiling.splits)](
         x_ptr=x.values, x_scales_ptr=x.scales, matrix_ptr=weight.values, scales_ptr=weight.scales,
         out_ptr=out, out_scales_ptr=out_scales, row_count=x.rows, scale_stride=len(x.values),
         OUTPUTS=outputs, INPUTS=weight.shape[1], SPLITS=tiling.splits, BLOCK_ROWS=tiling.rows,
         BLOCK_OUT=tiling.outputs, STAGES=tiling.stages, PREFETCH=tiling.prefetch,
-        num_warps=tiling.warps, **launch_options(overlap=True),
+        BY_ROW=weight.by_row, num_warps=tiling.warps, **launch_options(overlap=True),
     )  # fmt: skip
 
 
@@ -104,11 +104,10 @@ def _cublas(x: Fp8Rows, weight: Fp8Matrix, dtype: torch.dtype, out: Tensor | Non
     return result if out is None else out.copy_(result)
 
 
-def _takes_hopper_gemm(
-    x: Fp8Rows, outputs: int, inputs: int, dtype: torch.dtype, gated: bool
-) -> bool:
+def _takes_hopper_gemm(x: Fp8Rows, weight: Fp8Matrix, dtype: torch.dtype, gated: bool) -> bool:
     """The kernel has room only for 16-bit results, and Triton's interpreter cannot run it."""
-    suits = suits_hopper_gemm(current_gpu(), block_for(x.rows), outputs, inputs, gated)
+    sizes = block_for(x.rows), weight.shape[0] // (1 + gated), weight.shape[1]
+    suits = suits_hopper_gemm(current_gpu(), *sizes, gated, weight.by_row)
     return suits and dtype.itemsize == 2 and x.values.is_cuda
 
 
@@ -121,14 +120,15 @@ def _multiply(
     uniform: bool,
 ) -> Tensor:
     outputs, inputs = weight.shape
-    if not uniform and _takes_hopper_gemm(x, outputs, inputs, dtype, gated=False):
+    if not uniform and _takes_hopper_gemm(x, weight, dtype, gated=False):
         out = x.scales.new_empty(x.rows, outputs, dtype=dtype) if out is None else out
         hopper_gemm(x, weight, out)
         return out
     if uniform:
         tiling: Tiling | None = UNIFORM
     else:
-        tiling = plain_tiling(current_gpu(), block_for(x.rows), outputs, inputs, partials)
+        rows = block_for(x.rows)
+        tiling = plain_tiling(current_gpu(), rows, outputs, inputs, partials, weight.by_row)
     if tiling is None:
         return _cublas(x, weight, dtype, out)
     if tiling.splits == 1:
@@ -150,7 +150,7 @@ def _multiply(
 def _activations(x: Fp8Rows, gate_up: Fp8Matrix, dtype: torch.dtype, uniform: bool) -> Fp8Rows:
     """The gated GEMM, quantised for the down GEMM."""
     width, hidden = gate_up.shape[0] // 2, gate_up.shape[1]
-    if not uniform and _takes_hopper_gemm(x, width, hidden, dtype, gated=True):
+    if not uniform and _takes_hopper_gemm(x, gate_up, dtype, gated=True):
         hopper_gemm(x, gate_up, activated := Fp8Rows.allocate(x.rows, width, x.values.device))
         return activated
     if uniform:

@@ -6,7 +6,7 @@ Each group of 128 inputs has its own scales, so it is one dot, which is scaled a
 import triton
 import triton.language as tl
 
-from model_executor.kernels.triton.activation import gate_factor
+from model_executor.kernels.triton.activation import gated_product
 from model_executor.kernels.triton.fp8_rows import GROUP, store_group
 
 
@@ -20,16 +20,23 @@ def _add_group(total, x, weight, scales, WEIGHTS_LEFT: tl.constexpr):
 
 
 @triton.jit
+def _by_output(pointers, WEIGHTS_LEFT: tl.constexpr):
+    values = tl.load(pointers)
+    return values[:, None] if WEIGHTS_LEFT else values[None, :]
+
+
+@triton.jit
 def multiply_tile(
-    x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, tile, first_group,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, bias_ptr, tile,
+    first_group, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, STAGES: tl.constexpr,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, BY_ROW: tl.constexpr,
 ):  # fmt: skip
     """The tile's result, float32 [BLOCK_ROWS, BLOCK_OUT], summed over GROUPS input groups.
 
     `x` is laid out as `Fp8Rows`, and `rows` and `present` are [BLOCK_ROWS]. The matrix is
-    [OUTPUTS, INPUTS]. If GATED, the up matrix follows the gate matrix, and so do its scales.
+    [OUTPUTS, INPUTS]. If GATED, the up matrix follows the gate matrix, and so do its scales and
+    any bias. If BY_ROW, the matrix has a scale for each row, which is applied to the sums.
     """
     all_groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     up_scales: tl.constexpr = (OUTPUTS + GROUP - 1) // GROUP * all_groups
@@ -53,13 +60,22 @@ def multiply_tile(
         x = tl.load(x_ptrs + start, present[:, None], 0.0)
         x_scales = tl.load(x_scale_ptrs + group * scale_stride)
         weight = tl.load(weight_ptrs + start, inside, 0.0)
-        result = _add_group(result, x, weight, x_scales * tl.load(scale_ptrs + group), weights_left)
+        scales = x_scales if BY_ROW else x_scales * tl.load(scale_ptrs + group)
+        result = _add_group(result, x, weight, scales, weights_left)
         if GATED:
             weight = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, inside, 0.0)
-            scales = x_scales * tl.load(scale_ptrs + up_scales + group)
+            scales = x_scales if BY_ROW else x_scales * tl.load(scale_ptrs + up_scales + group)
             up = _add_group(up, x, weight, scales, weights_left)
+    if BY_ROW:
+        result *= _by_output(scales_ptr + outputs, weights_left)
+        if GATED:
+            up *= _by_output(scales_ptr + OUTPUTS + outputs, weights_left)
+    if bias_ptr is not None:
+        result += _by_output(bias_ptr + outputs, weights_left)
+        if GATED:
+            up += _by_output(bias_ptr + OUTPUTS + outputs, weights_left)
     if GATED:
-        result *= gate_factor(result, ACTIVATION) * up
+        result = gated_product(result, up, ACTIVATION, LIMIT)
     return tl.trans(result) if weights_left else result
 
 

@@ -53,24 +53,27 @@ def gated_tiling(gpu: Gpu, rows: int, width: int, inputs: int) -> Tiling | None:
 
 
 @cache
-def plain_tiling(gpu: Gpu, rows: int, outputs: int, inputs: int, partials: bool) -> Tiling | None:
+def plain_tiling(
+    gpu: Gpu, rows: int, outputs: int, inputs: int, partials: bool, by_row: bool = False
+) -> Tiling | None:
     """A plain GEMM's tiles, or None where cuBLAS is faster.
 
     `partials` says that the caller sums split-K partials itself, so splitting costs no extra
-    kernel.
+    kernel. cuBLAS cannot pair a matrix's scales `by_row` with the activations' scales by group.
     """
+    suits_cublas = not by_row and _suits_cublas(gpu, outputs, inputs)
     if not gpu.has_full_shared_memory:
         return UNIFORM
     if rows > 128:
         tiling = Tiling(64, 128, 4, 4) if rows <= 256 else Tiling(128, 128, 8, 4)
-        return None if _suits_cublas(gpu, outputs, inputs) else tiling
+        return None if suits_cublas else tiling
     tiling = Tiling(16, 64, 4, 8) if rows <= 16 else Tiling(64, 64, 4, 6)
     programs = ceil_div(rows, tiling.rows) * ceil_div(outputs, tiling.outputs)
     groups = ceil_div(inputs, FP8_BLOCK)
     for splits in (8, 4, 2) if partials or groups >= WORTH_A_SUM else ():
         if programs * splits <= 2 * gpu.wave and groups % splits == 0 and groups >= 4 * splits:
             return _with_prefetch(gpu, tiling._replace(splits=splits), outputs, inputs)
-    if rows > 16 and _suits_cublas(gpu, outputs, inputs):
+    if rows > 16 and suits_cublas:
         return None
     return _with_prefetch(gpu, tiling, outputs, inputs)
 
@@ -83,7 +86,9 @@ def _with_prefetch(gpu: Gpu, tiling: Tiling, outputs: int, inputs: int) -> Tilin
 
 
 @cache
-def suits_hopper_gemm(gpu: Gpu, rows: int, outputs: int, inputs: int, gated: bool) -> bool:
+def suits_hopper_gemm(
+    gpu: Gpu, rows: int, outputs: int, inputs: int, gated: bool, by_row: bool = False
+) -> bool:
     """Whether `fp8_hopper`'s kernel takes the GEMM. If `gated`, `outputs` is the MLP's width."""
     if gpu.capability != (9, 0) or outputs % (FP8_BLOCK if gated else 8):
         return False
@@ -91,6 +96,8 @@ def suits_hopper_gemm(gpu: Gpu, rows: int, outputs: int, inputs: int, gated: boo
         # MLA's expansion. Warm-up may give it fewer rows than a request, so waves don't count.
         return not gated and outputs >= MANY_OUTPUTS and rows > FP8_BLOCK
     tiles = ceil_div(rows, FP8_BLOCK) * ceil_div(outputs, FP8_BLOCK * (1 if gated else 2))
+    if by_row:  # Its only rival is then the Triton kernel.
+        return inputs % FP8_BLOCK == 0 and rows > 2 * FP8_BLOCK and 2 * tiles >= gpu.wave
     waves = HOPPER_GATED_WAVES if gated else HOPPER_WAVES
     return inputs in HOPPER_INPUTS and rows > 2 * FP8_BLOCK and tiles >= waves * gpu.wave
 

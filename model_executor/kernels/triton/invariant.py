@@ -14,6 +14,7 @@ from distributed.topology import ceil_div
 from model_executor.kernels.triton import (
     activation,
     experts,
+    four_bit,
     fp8_linear,
     index_scores,
     paged_attention,
@@ -87,6 +88,8 @@ def gated_linear(x: Tensor, gate_up: Tensor) -> Tensor:
 
 INVARIANT_TRITON_KERNELS = replace(
     TRITON_KERNELS,
+    four_bit_gated=partial(four_bit.four_bit_gated, uniform=True),
+    four_bit_linear=partial(four_bit.four_bit_linear, uniform=True),
     fp8_linear=partial(fp8_linear.fp8_linear, uniform=True),
     fp8_mlp=partial(fp8_linear.fp8_mlp, uniform=True),
     gated_linear=gated_linear,

@@ -38,7 +38,7 @@ WIDEST_SPLIT_TILE = WIDE_TOKENS
 @triton.jit(do_not_specialize=["tile_count", "table_stride"])
 def _attend(
     query_ptr, tail_ptr, bias_ptr, keys_ptr, values_ptr, scales_ptr, out_ptr, partial_ptr,
-    log_sum_ptr, items_ptr, first_items_ptr, pages_ptr, tile_count, table_stride, scale,
+    log_sum_ptr, items_ptr, first_items_ptr, pages_ptr, tile_count, table_stride, scale, sinks_ptr,
     QUERY_STRIDE: tl.constexpr, TAIL_STRIDE: tl.constexpr, TAIL_HEAD_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TAIL: tl.constexpr,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, EXTENT: tl.constexpr,
@@ -83,6 +83,9 @@ def _attend(
 
     peak = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
+    if sinks_ptr is not None:  # Each split takes an equal share, so their merge counts a sink once.
+        peak = tl.maximum(peak, tl.load(sinks_ptr + heads) * LOG2_E)
+        total += 1.0 / splits
     if PAIRED:  # `query`, `keys`, `values` and `weighted` then hold only the even columns.
         query, odd_query = tl.split(query.reshape(BLOCK_ROWS, BLOCK_DIM // 2, 2))
     weighted = tl.zeros(query.shape, tl.float32)
@@ -184,6 +187,7 @@ def plan_paged_attention(tiles: QueryTiles, heads: HeadLayout, uniform: bool = F
             partial_ptr=partials, log_sum_ptr=log_sums, items_ptr=plan.items,
             first_items_ptr=plan.first_items, pages_ptr=tiles.page_table, tile_count=tile_count,
             table_stride=tiles.page_table.stride(0), scale=heads.scale * LOG2_E.value,
+            sinks_ptr=query.sinks,
             QUERY_STRIDE=query.main.stride(0), TAIL_STRIDE=tail_strides[0],
             TAIL_HEAD_STRIDE=tail_strides[1], KV_HEADS=kv_heads, GROUP=group, DIM=dim, TAIL=tail,
             PAGE=cache.keys.shape[2], WINDOW=heads.window, WIDTH=tiles.width, EXTENT=extent,

@@ -1,69 +1,96 @@
-"""Gives each of a model's matrices its format, once, when the configuration is read."""
+"""Gives each of a model's matrices its format, when the configuration is read."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
 from msgspec.structs import asdict, replace
 
+from distributed.errors import StartupError
 from model_executor.specs.block import BlockSpec
 from model_executor.specs.model import UNSPLIT, ModelSpec
-from model_executor.weights.formats.registry import FORMATS, Format
+from model_executor.specs.parameters import Unquantized
+from model_executor.weights.formats.four_bit_spec import FourBit, Mxfp4
+from model_executor.weights.formats.fp8_spec import BlockFp8, RowFp8
+from model_executor.weights.formats.registry import Format, Widened
+from model_executor.weights.methods.registry import METHODS, read_scheme
+from model_executor.weights.methods.scheme import HEAD_MODULE, Scheme
+
+# What `--quantization` takes. Only "fp8" converts a checkpoint, and the others name one's format.
+QUANTIZATIONS = sorted(
+    {*METHODS, "awq_marlin", "gptq_marlin", "modelopt_fp4", "modelopt_fp8", "moe_wna16", "w8a8_fp8"}
+)
+BY_HEAD_MODULES = ("kv_b_proj",)
+# A delta net's gates have a row or two for each head. Block FP8 leaves them alone.
+NARROW_MODULES = ("in_proj_ba", "in_proj_b", "in_proj_a")
+Formats = tuple[tuple[str, Format], ...]
 
 
 def as_stored(model: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
     """`model` as its checkpoint's `quantization_config` says. Other formats raise ValueError."""
-    method = config.get("quant_method") or config.get("quant_algo") or "unnamed"
-    try:
-        if not isinstance(method, str) or method not in FORMATS:
-            raise ValueError(f"its method is {method!r}")
-        weight_format, is_unquantized = FORMATS[method].from_config(config)
-    except (ValueError, msgspec.ValidationError) as error:
-        supported = "; ".join(known.description for known in FORMATS.values())
+    stored = _assign(model, scheme := read_scheme(config))
+    if any(isinstance(one, Mxfp4) != bool(model.naming.fused) for one in stored.quantized_formats):
+        if not model.naming.fused:
+            raise ValueError("the method 'mxfp4' is supported only for gpt-oss")
         raise ValueError(
-            f"quantization_config is not supported: {error}. Supported: {supported}"
-        ) from error
-    if model.naming.fused:
-        raise ValueError(
-            f"this family fuses its matrices, so its {method} checkpoints are not supported; "
-            f"give the unquantised one --quantization {method}"
+            f"this family fuses its matrices, so its {stored.quantization} checkpoints are not "
+            "supported; give the unquantised one --quantization fp8"
         )
-    return replace(_assign(model, weight_format, is_unquantized), quantized_checkpoint=True)
+    if scheme.quantizes_head and not model.tied_head and not scheme.is_left_out(HEAD_MODULE):
+        head = scheme.format_of(HEAD_MODULE)
+        stored = replace(stored, head_format=head) if isinstance(head, FourBit) else stored
+    return replace(stored, quantized_checkpoint=bool(stored.quantized_formats))
 
 
 def converted(model: ModelSpec, method: str) -> ModelSpec:
     """`model` with every linear layer in that format, unless its checkpoint is quantised."""
     if model.quantized_checkpoint:
         return model
-    return _assign(model, FORMATS[method](), lambda _: False)
+    if method != BlockFp8.name:
+        raise StartupError(
+            f"--quantization {method} needs a checkpoint in that format, and this one is "
+            "unquantised; only fp8 is converted as it loads"
+        )
+    return _assign(model, Scheme(lambda _: BlockFp8()))
 
 
-def _assign(
-    model: ModelSpec, weight_format: Format, is_unquantized: Callable[[str], bool]
-) -> ModelSpec:
-    def with_formats(block: BlockSpec, prefix: str) -> BlockSpec:
-        modules = _quantized_modules(block, lambda module: is_unquantized(prefix + module))
-        return replace(block, formats=tuple((module, weight_format) for module in modules))
-
+def with_formats(model: ModelSpec, formats_of: Callable[[BlockSpec, str], Formats]) -> ModelSpec:
+    """`formats_of` is given each block, and what comes before its modules' names."""
     layers = []
     for index, layer in enumerate(model.layers):
-        blocks = {role: one for role, one in asdict(layer).items() if isinstance(one, BlockSpec)}
-        prefix = model.layer_prefix(index)
-        assigned: dict[str, Any] = {role: with_formats(b, prefix) for role, b in blocks.items()}
+        assigned: dict[str, Any] = {
+            role: replace(block, formats=formats_of(block, model.layer_prefix(index)))
+            for role, block in asdict(layer).items()
+            if isinstance(block, BlockSpec)
+        }
         layers.append(replace(layer, **assigned))
-    mtp = model.mtp and _assign(model.mtp, weight_format, is_unquantized)
-    return replace(model, layers=tuple(layers), mtp=mtp)
+    return replace(model, layers=tuple(layers))
 
 
-def _quantized_modules(block: BlockSpec, is_unquantized: Callable[[str], bool]) -> list[str]:
-    linears = [one for one in block.parameters(0, UNSPLIT) if one.kind == "linear"]
+def _assign(model: ModelSpec, scheme: Scheme) -> ModelSpec:
+    assigned = with_formats(model, lambda block, prefix: _formats(block, prefix, scheme))
+    return replace(assigned, mtp=model.mtp and _assign(model.mtp, scheme))
+
+
+def _formats(block: BlockSpec, prefix: str, scheme: Scheme) -> Formats:
+    def format_of(module: str) -> Format:
+        name = prefix + module.format(0)
+        own = None if scheme.is_left_out(name) else scheme.format_of(name)
+        if isinstance(own, FourBit | RowFp8) and module.endswith(BY_HEAD_MODULES + NARROW_MODULES):
+            return Widened(own)
+        return Unquantized() if own is None or module.endswith(NARROW_MODULES) else own
+
+    linears = [
+        one
+        for one in block.parameters(0, UNSPLIT)
+        if one.kind == "linear" or one.module.endswith(NARROW_MODULES)
+    ]
     # A layer's experts are one tensor here, so they share a format. To transformers they are also
     # one module, "mlp.experts", and a checkpoint may list them under that name.
-    keeps_experts = is_unquantized("mlp.experts") or all(
-        is_unquantized(one.module.format(0)) for one in linears if one.experts
-    )
-    return [
-        one.module
-        for one in linears
-        if not (keeps_experts if one.experts else is_unquantized(one.module))
-    ]
+    of_experts = {format_of(one.module) for one in linears if one.experts} - {Unquantized()}
+    if scheme.is_left_out(prefix + "mlp.experts") or not of_experts:
+        of_experts = {Unquantized()}
+    if len(of_experts) > 1:
+        raise ValueError(f"quantization_config gives the experts under {prefix} several formats")
+    (experts,) = of_experts
+    formats = ((one.module, experts if one.experts else format_of(one.module)) for one in linears)
+    return tuple((module, own) for module, own in formats if own != Unquantized())

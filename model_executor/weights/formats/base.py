@@ -44,7 +44,7 @@ class Weight(ABC):
 
     @abstractmethod
     def rows(self, own: slice) -> Self:
-        """A view of some outputs, which start at a multiple of the format's `split_alignment`."""
+        """A view of some outputs, which start at a multiple of the format's `output_alignment`."""
 
     @abstractmethod
     def load(self, stored: Mapping[str, StoredTensor], name: str, spans: Sequence[range]) -> None:
@@ -61,9 +61,12 @@ class Weight(ABC):
     def linear_partials(self, x: Tensor) -> Tensor:
         """As `linear`, or split-K partials [rows, partials, outputs] that the next norm sums."""
 
-    @abstractmethod
     def per_head(self, heads: int, rows: range, rows_are_inputs: bool) -> PerHeadGemm:
-        """A GEMM with the same `rows` of each head's share of this matrix. It makes no copy."""
+        """A GEMM with the same `rows` of each head's share of this matrix. It makes no copy.
+
+        A format that lacks it has such a matrix `Widened`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def experts(self, down: "Weight", choice: ExpertChoice) -> ExpertBank:

@@ -5,8 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from model_executor.kernels.fp8_matrix import Fp8Matrix
-from model_executor.kernels.interface import ExpertWeights, Kernels
+from model_executor.kernels.interface import ExpertWeights, Kernels, Matrix
 from model_executor.specs.experts import Routing
 from model_executor.specs.mlp import Activation
 
@@ -20,9 +19,14 @@ class ExpertChoice(NamedTuple):
     bias: Tensor | None  # [expert_count]: added to the scores for choosing, but not for weighing.
     activation: Activation
     gains: Tensor | None  # [the bank's experts]: a factor on each one's output.
+    # These are as in `ExpertWeights`.
+    limit: float | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
-    def with_weights(self, gate_up: Tensor | Fp8Matrix, down: Tensor | Fp8Matrix) -> ExpertWeights:
-        return ExpertWeights(self.first, gate_up, down, self.bias, self.activation, self.gains)
+    def with_weights(self, gate_up: Matrix, down: Matrix) -> ExpertWeights:
+        after_sums = self.activation, self.gains, self.limit, self.gate_up_bias, self.down_bias
+        return ExpertWeights(self.first, gate_up, down, self.bias, *after_sums)
 
 
 class ExpertBank(Protocol):

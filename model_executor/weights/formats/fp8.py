@@ -1,4 +1,4 @@
-"""A matrix in block-scaled FP8."""
+"""A matrix in FP8."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,21 +7,22 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from distributed.errors import StartupError
-from model_executor.kernels.fp8_matrix import E4M3, Fp8Heads, Fp8Matrix, blocks_of
+from model_executor.kernels.fp8_matrix import E4M3, Fp8Heads, Fp8Matrix, blocks_of, to_e4m3
 from model_executor.kernels.interface import Kernels
 from model_executor.specs.parameters import WeightFormat
 from model_executor.weights.formats.base import PerHeadGemm, Weight
 from model_executor.weights.formats.expert_bank import ExpertBank, ExpertChoice, KernelExpertBank
-from model_executor.weights.formats.fp8_spec import SCALES, BlockFp8, scales_shape
-from model_executor.weights.stored_tensors import StoredTensor
+from model_executor.weights.formats.fp8_spec import BlockFp8, RowFp8, scales_shape
+from model_executor.weights.stored_tensors import StoredTensor, read_scales
+
+DUMMY_VALUE_STD = 100
 
 
 @dataclass
 class Fp8Weight(Weight):
     operand: Fp8Matrix
     kernels: Kernels
-    is_stored: bool  # If not, the checkpoint's matrix is converted.
+    format: WeightFormat
     dtype: torch.dtype  # The model's.
 
     @classmethod
@@ -33,10 +34,11 @@ class Fp8Weight(Weight):
         device: torch.device,
         kernels: Kernels,
     ) -> Self:
-        assert isinstance(weight_format, BlockFp8)
-        scales = torch.empty(scales_shape(shape), dtype=torch.float32, device=device)
+        by_row = isinstance(weight_format, RowFp8)
+        sizes = (*shape[:-1], 1) if by_row else scales_shape(shape)
+        scales = torch.empty(sizes, dtype=torch.float32, device=device)
         values = torch.empty(shape, dtype=E4M3, device=device)
-        return cls(Fp8Matrix(values, scales), kernels, weight_format.stored, dtype)
+        return cls(Fp8Matrix(values, scales, by_row), kernels, weight_format, dtype)
 
     def select(self, index: int | tuple[int | slice, ...]) -> Self:
         return replace(self, operand=self.operand[index])
@@ -45,16 +47,15 @@ class Fp8Weight(Weight):
         return replace(self, operand=self.operand.rows(own))
 
     def load(self, stored: Mapping[str, StoredTensor], name: str, spans: Sequence[range]) -> None:
+        assert isinstance(self.format, BlockFp8)
         values = stored[name].read(spans)
-        if not self.is_stored:
+        if not self.format.stored:
             self.operand.convert_from(values)
             return
         *leading, rows, columns = *spans, *map(range, stored[name].shape[len(spans) :])
-        scales = stored[name + SCALES].read([*leading, blocks_of(rows), blocks_of(columns)]).float()
-        if not (scales.isfinite() & (scales >= 0)).all():
-            raise StartupError(f"{name}{SCALES} holds a NaN, an infinity or a negative number")
+        blocks = *leading, blocks_of(rows), blocks_of(columns)
         self.operand.values.copy_(values)
-        self.operand.scales.copy_(scales)
+        self.operand.scales.copy_(read_scales(stored, name + self.format.scales_suffix, blocks))
 
     def randomize(self, std: float, generator: torch.Generator) -> None:
         unquantized = torch.empty_like(self.operand.values, dtype=self.dtype)
@@ -82,3 +83,16 @@ class Fp8Weight(Weight):
             return super().mlp(down, x, out, partials)
         # The fused kernel passes the activations to `down` in FP8.
         return self.kernels.fp8_mlp(self.operand, down.operand, x, out, partials)
+
+
+class RowFp8Weight(Fp8Weight):
+    def load(self, stored: Mapping[str, StoredTensor], name: str, spans: Sequence[range]) -> None:
+        assert isinstance(self.format, RowFp8)
+        rows = () if self.format.per_tensor else spans[:1]
+        self.operand.values.copy_(stored[name].read(spans))
+        self.operand.scales.copy_(read_scales(stored, name + "_scale", rows).reshape(-1, 1))
+
+    def randomize(self, std: float, generator: torch.Generator) -> None:
+        values = torch.empty_like(self.operand.values, dtype=self.dtype)
+        self.operand.values.copy_(to_e4m3(values.normal_(std=DUMMY_VALUE_STD, generator=generator)))
+        self.operand.scales.fill_(std / DUMMY_VALUE_STD)

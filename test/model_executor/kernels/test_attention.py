@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -137,6 +138,27 @@ def test_biased_attention_matches_the_reference(bench, requests, tile, window):
     bench.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize(("requests", "tile", "window"), [(DECODE, 1, None), (VERIFY, 4, 90)])
+def test_a_sink_counts_once_however_the_keys_are_split(bench, requests, tile, window):
+    layout = HeadLayout(4, PagedState(2, 16, 16), bench.dtype, 0.25, window)
+    step = Step(bench, layout, requests, tile)
+    sinks = torch.tensor([-200, 0, 6, 200.0], device=bench.device)
+    query = Query(bench.random(step.tokens, 4, 16), sinks=sinks)
+    actual, expected = bench.unwritten(2, *query.main.shape)
+    bench.triton.plan_paged_attention(step.tiles, layout)(query, step.cache, actual)
+    bench.reference.plan_paged_attention(step.tiles, layout)(query, step.cache, expected)
+    bench.assert_close(actual, expected)
+
+
+def test_sinks_added_afterwards_take_their_share_of_the_softmax(bench):
+    from model_executor.kernels.triton.sinks import add_sinks
+
+    out, log_sums, sinks = bench.random(13, 3, 64), bench.random(13, 3).float(), bench.random(3)
+    expected = out * (log_sums * math.log(2) - sinks).sigmoid()[..., None]
+    add_sinks(out, log_sums, sinks.float())
+    bench.assert_close(out, expected)
+
+
 def test_bidirectional_attention_matches_the_reference(bench):
     layout = HeadLayout(8, PagedState(2, 64, 64), bench.dtype, 0.125, None)
     step = Step(bench, layout, [(1, 32), (250, 32)], 32)
@@ -183,8 +205,11 @@ def test_flashinfer_prefill_matches_the_reference(bench, heads, kv_heads, dim, w
         for request_index, (cached, new) in enumerate(PREFILL)
     ]
     prefill = FlashInferPrefill(layout, step.pages, PAGE)
+    sinks = bench.random(heads).float() + 3 if window else None
     # Two plans are alive at once, as when the host is a step ahead.
     for attend in (prefill.plan(chunks[:1], 0), prefill.plan(chunks[1:], PREFILL[0][1])):
-        attend(Query(query), step.cache, actual)
-    bench.reference.plan_paged_attention(step.tiles, layout)(Query(query), step.cache, expected)
+        attend(Query(query, sinks=sinks), step.cache, actual)
+    bench.reference.plan_paged_attention(step.tiles, layout)(
+        Query(query, sinks=sinks), step.cache, expected
+    )
     bench.assert_close(actual, expected)

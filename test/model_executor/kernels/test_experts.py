@@ -30,6 +30,9 @@ def test_the_mixture_matches_the_reference(bench, routing, count, own, tokens, h
     )
     if routing is GROUPED:
         experts = experts._replace(activation="gelu", gains=bench.random(len(own)).float())
+    if tokens == 40:
+        biases = bench.random(len(own), 2, width), bench.random(len(own), hidden)
+        experts = ExpertWeights(*experts[:4], "swiglu_oai", None, 1.5, *biases)
     x, logits = bench.random(tokens, hidden), torch.randn(tokens, count, device=bench.device)
     shared = bench.random(tokens, hidden) if routing.groups > 1 else None
     is_real = bench.ints(torch.arange(tokens) % 5 != 4)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fp8_operands import GATED_MLP, ONE_GEMM, assert_within, rounded, uneven, weight
+from fp8_operands import GATED_MLP, ONE_GEMM, assert_within, rounded, uneven, weight, weight_by_row
 
 from model_executor.kernels.fp8_matrix import Fp8Heads
 from model_executor.kernels.interface import ExpertWeights
@@ -67,6 +67,27 @@ def test_the_mixture_matches_the_reference(bench, count, own, tokens, hidden, wi
     bench.reference.mix_experts(x, logits, is_real, routing, experts, None, expected)
     bench.triton.mix_experts(x, logits, is_real, routing, experts, None, x)
     assert_within(x, expected, GATED_MLP)
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width"),
+    [(3, 200, 152), (140, 256, 256), pytest.param(4099, 2048, 1024, marks=pytest.mark.gpu)],
+)
+def test_scales_by_row_match_the_reference(bench, rows, hidden, width):
+    x = uneven(bench, rows, hidden)
+    mlp = weight_by_row(bench, 2 * width, hidden), weight_by_row(bench, hidden, width), x
+    assert_within(bench.triton.fp8_mlp(*mlp), bench.reference.fp8_mlp(*mlp), GATED_MLP)
+
+    matrices = weight_by_row(bench, 3, 2, width, hidden), weight_by_row(bench, 3, hidden, width)
+    experts = ExpertWeights(0, *matrices, None)
+    if rows == 3:
+        biases = bench.random(3, 2, width), bench.random(3, hidden)
+        experts = ExpertWeights(*experts[:4], "swiglu_oai", None, 3.0, *biases)
+    logits, is_real = torch.randn(rows, 3, device=bench.device), bench.ints([1] * rows)
+    actual, expected = bench.unwritten(2, rows, hidden)
+    for kernels, out in ((bench.triton, actual), (bench.reference, expected)):
+        kernels.mix_experts(x, logits, is_real, Routing(2, normalize=True), experts, None, out)
+    assert_within(actual, expected, GATED_MLP)
 
 
 @pytest.mark.parametrize(("nope", "value", "latent"), [(128, 128, 512), (72, 40, 144)])

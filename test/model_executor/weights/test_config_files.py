@@ -134,14 +134,17 @@ def test_every_penalty_in_the_generation_config_is_a_default(with_config):
     assert read_model_spec(folder).sampling_defaults == penalties
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8", None])
-def test_quantisation_declared_beside_the_config_is_refused_with_no_weights(with_config, algorithm):
+@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8", "INT8_SQ", None])
+def test_quantisation_declared_beside_the_config_is_read_with_no_weights(with_config, algorithm):
     folder = with_config("llama", {})
     (folder / "model.safetensors").unlink()
     declared = {"quantization": {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(declared))
-    if algorithm is None:
-        assert config_for(folder).target.spec.quantization is None
+    if algorithm != "INT8_SQ":
+        name = {"NVFP4": "modelopt_fp4", "FP8": "fp8"}.get(algorithm)
+        assert config_for(folder).target.spec.quantization == name
     else:
-        with pytest.raises(StartupError, match=f"hf_quant_config.json.*method is '{algorithm}'"):
+        with pytest.raises(
+            StartupError, match=f"hf_quant_config.json.*quant_algo is '{algorithm}'"
+        ):
             config_for(folder)

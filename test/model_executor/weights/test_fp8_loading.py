@@ -44,12 +44,11 @@ def edited(tiny_fp8, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "compressed-tensors"}, "its method is 'compressed-tensors'"),
-        ({"weight_block_size": None}, "its weight_block_size is None"),
+        ({"quant_method": "fbgemm_fp8"}, "its method is 'fbgemm_fp8'"),
         ({"weight_block_size": [1, 32]}, r"its weight_block_size is \[1, 32\]"),
         ({"fmt": "e5m2"}, "'e5m2'"),
         ({"activation_scheme": "static"}, "'static'"),
-        ({"expert_dtype": "fp4"}, "'fp4'"),
+        ({"expert_dtype": "fp6"}, "'fp6'"),
         ({"scale_fmt": "e5m3"}, "'e5m3'"),
         ({"modules_to_not_convert": ["lm_head", "*.gate"]}, r"'\*.gate' is a bad pattern"),
     ],

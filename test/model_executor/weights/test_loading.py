@@ -121,7 +121,7 @@ def test_a_missing_file_is_named(edited):
         ({"hidden_size": "64"}, "hidden_size"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(edited, config, cause):

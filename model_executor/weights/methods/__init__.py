@@ -1,0 +1,1 @@
+"""Reads a checkpoint's `quantization_config`, which says the format of each of its modules."""
