@@ -1,5 +1,6 @@
 """GEMMs with 4-bit weights, for a dense matrix or for experts, by either kernel."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from model_executor.kernels.triton.four_bit_hopper_warps import REGISTERS
 from model_executor.kernels.triton.four_bit_portable import four_bit_gemm, unpack_matrix
 from model_executor.kernels.triton.four_bit_tilings import (
     UNIFORM,
+    GemmShape,
     Tiling,
     dense_tiling,
     expert_tiling,
@@ -22,6 +24,7 @@ from model_executor.kernels.triton.four_bit_tilings import (
 from model_executor.kernels.triton.launching import launch_options
 from model_executor.kernels.triton.linear import gated_linear, linear
 from model_executor.kernels.triton.routing import Routes
+from model_executor.weights.formats.four_bit_spec import CHUNK
 
 UNPACKED_ROWS = 64  # That one program of `unpack` writes.
 
@@ -92,11 +95,16 @@ def _suits_hopper(x: Tensor, matrix: FourBitMatrix) -> bool:
     return current_gpu().capability == (9, 0) and x.dtype in dtypes and is_aligned
 
 
+def _shape(x: Tensor, matrix: FourBitMatrix, tokens: int, rows: int) -> GemmShape:
+    group_bytes = matrix.scales.element_size() + (matrix.zeros is not None)
+    row_bytes = CHUNK // 2 + ceil_div(CHUNK * group_bytes, matrix.group)
+    return GemmShape(block_for(tokens), rows, matrix.inputs, row_bytes, _suits_hopper(x, matrix))
+
+
 def _dense_tiling(x: Tensor, matrix: FourBitMatrix, partials: bool, uniform: bool) -> Tiling | None:
     if uniform or x.dtype == torch.float32:
         return UNIFORM
-    on_hopper, tokens = _suits_hopper(x, matrix), block_for(len(x))
-    return dense_tiling(current_gpu(), on_hopper, tokens, matrix.outputs, matrix.inputs, partials)
+    return dense_tiling(current_gpu(), _shape(x, matrix, len(x), matrix.outputs), partials)
 
 
 def four_bit_linear(
@@ -143,8 +151,7 @@ def four_bit_expert_gemm(
     tokens, top_k = routes.weights.shape
     tiling = UNIFORM
     if not uniform and x.dtype != torch.float32:
-        most = block_for(tokens)
-        least_tokens = most if routes.counts is None else 0
-        tiling = expert_tiling(_suits_hopper(x, weights), least_tokens, most * top_k / expert_count)
+        shape = _shape(x, weights, tokens, math.prod(weights.shape[1:-1]))
+        tiling = expert_tiling(current_gpu(), shape, top_k, expert_count, routes.counts is not None)
     out = x.new_empty(tokens * top_k, weights.outputs)
     return multiply(x, weights, out, tiling, epilogue, routes)

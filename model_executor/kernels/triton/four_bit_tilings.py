@@ -1,6 +1,7 @@
-"""Chooses the kernel and the tiles for a 4-bit GEMM.
+"""Chooses the kernel and the tiles for a 4-bit GEMM, by rules that were measured on an H100.
 
-`tokens` is rounded up to a power of two, since those are the sizes that start-up compiles for.
+With few tokens, one program is too slow to use its multiprocessor's share of the bandwidth. So the
+rules make several programs for each, and size their rings so that all of them run at once.
 """
 
 from functools import cache
@@ -8,10 +9,15 @@ from typing import NamedTuple
 
 from distributed.topology import ceil_div
 from model_executor.kernels.gpu import Gpu
+from model_executor.weights.formats.four_bit_spec import CHUNK
 
 SPLIT_UNIT = 256  # A split of the inputs is a multiple of this, so it holds whole groups.
-UNPACKED_FROM = 2048  # From this many tokens, cuBLAS repays writing the whole matrix out.
-PORTABLE_UNPACKED_FROM = 256
+HOPPER_UNPACKED_FROM = 8192  # From this many tokens, cuBLAS repays writing the whole matrix out.
+UNPACKED_FROM = 256
+MOST_RESIDENT = 4  # Programs on a multiprocessor. With more, they would run short of registers.
+RESERVED_BYTES = 1024  # The shared memory that CUDA keeps for each program.
+FEWEST_STAGES, MOST_STAGES, FEWEST_CHUNKS = 3, 6, 2
+STORE_BYTES = 5120  # A persistent program's results pass through this, beside its ring.
 
 
 class Tiling(NamedTuple):
@@ -24,38 +30,83 @@ class Tiling(NamedTuple):
     persistent: bool = False  # Whether it takes `four_bit_hopper_warps`.
 
 
+class GemmShape(NamedTuple):
+    tokens: int  # Rounded up to a power of two, since start-up compiles for those sizes.
+    rows: int
+    inputs: int
+    row_bytes: int  # Of one row's chunk, with its scales and zeros.
+    suits_ring: bool  # If not, it takes the portable kernel.
+
+
 UNIFORM = Tiling(tokens=32, rows=64, warps=4, stages=3)  # For deterministic mode, and for float32.
+SQUARE = Tiling(128, 128, 4, 5, chunks=2, persistent=True)
+MANY_ROWS = Tiling(128, 256, 4, 4, chunks=2, persistent=True)
+MANY_TOKENS = Tiling(256, 128, 4, 3, chunks=2, persistent=True)
+TILE_US = {SQUARE: 26, MANY_ROWS: 47, MANY_TOKENS: 43}  # One tile's time, for 4,096 inputs.
 
 
 @cache
-def dense_tiling(
-    gpu: Gpu, on_hopper: bool, tokens: int, rows: int, inputs: int, partials: bool
-) -> Tiling | None:
+def dense_tiling(gpu: Gpu, shape: GemmShape, partials: bool) -> Tiling | None:
     """None where it is faster to unpack the matrix for cuBLAS."""
-    if tokens >= (UNPACKED_FROM if on_hopper else PORTABLE_UNPACKED_FROM):
+    if shape.tokens >= (HOPPER_UNPACKED_FROM if shape.suits_ring else UNPACKED_FROM):
         return None
-    if not on_hopper:
-        tiling = Tiling(min(max(tokens, 16), 64), 64, 4, 4)
-    elif tokens <= 16:
-        tiling = Tiling(max(tokens, 8), 64, 4, 4, chunks=4)
-    else:
-        tiling = Tiling(min(tokens, 128), 64, 4, 4, chunks=2)
-    programs = ceil_div(tokens, tiling.tokens) * ceil_div(rows, tiling.rows)
+    if shape.suits_ring and shape.tokens >= SQUARE.tokens and 2 * _tiles(shape, SQUARE) > gpu.wave:
+        fitting = [one for one in TILE_US if _fits(gpu, shape, one)]
+        return min(fitting, key=lambda one: TILE_US[one] * ceil_div(_tiles(shape, one), gpu.wave))
+    least, most = (8, 128) if shape.suits_ring else (16, 64)
+    tiling = Tiling(min(max(shape.tokens, least), most), 64, 4, 4)
+    # Many tokens' partials cost as much to write and read as a fuller GPU would save.
+    room = gpu.wave * (MOST_RESIDENT if shape.tokens <= 16 else 2)
     for splits in (8, 4, 2) if partials else ():
-        if programs * splits <= 2 * gpu.wave and inputs % (splits * SPLIT_UNIT) == 0:
-            return tiling._replace(splits=splits)
-    return tiling
+        if _tiles(shape, tiling) * splits <= room and shape.inputs % (splits * SPLIT_UNIT) == 0:
+            tiling = tiling._replace(splits=splits)
+            break
+    if not shape.suits_ring:
+        return tiling
+    if tiling.tokens >= 64 and _tiles(shape, tiling) > room:  # More rows then share each token.
+        tiling = tiling._replace(rows=128, warps=8)
+    return _with_ring(gpu, shape, tiling, _tiles(shape, tiling) * tiling.splits)
 
 
 @cache
-def expert_tiling(on_hopper: bool, least_tokens: int, pairs_per_expert: float) -> Tiling:
-    """A tile has room for `least_tokens`, since ungrouped pairs are not cut into tiles."""
-    tokens = next((size for size in (8, 16, 32, 64) if 2 * pairs_per_expert <= size), 128)
-    tokens = max(tokens, least_tokens)
-    if not on_hopper:
+def expert_tiling(gpu: Gpu, shape: GemmShape, top_k: int, experts: int, grouped: bool) -> Tiling:
+    """`experts` counts all that were scored. A tile has room for twice an expert's mean pairs."""
+    pairs = shape.tokens * top_k
+    tokens = next((size for size in (8, 16, 32, 64) if 2 * pairs <= size * experts), 128)
+    if not grouped:  # An expert's pairs are then not cut into tiles.
+        tokens = max(tokens, shape.tokens)
+    if not shape.suits_ring:
         return Tiling(min(max(tokens, 16), 64), 64 if tokens <= 32 else 128, 4, 3)
-    if tokens <= 16:
-        return Tiling(tokens, 64, 4, 4, chunks=4)
-    if tokens <= 64:
-        return Tiling(tokens, 128, 4, 3, chunks=2)
-    return Tiling(128, 256, 4, 4, chunks=2, persistent=True)
+    if tokens == 128:
+        return MANY_ROWS
+    if tokens == 64:
+        return Tiling(64, 128, 4, 3, chunks=2)
+    if tokens == 32:
+        return Tiling(32, 128, 8, 4, chunks=2)
+    tiling = Tiling(tokens, 64, 4, 4, chunks=4)
+    programs = min(pairs, experts) * ceil_div(shape.rows, tiling.rows)
+    return (
+        _with_ring(gpu, shape, tiling, programs) if programs <= MOST_RESIDENT * gpu.wave else tiling
+    )
+
+
+def _tiles(shape: GemmShape, tiling: Tiling) -> int:
+    return ceil_div(shape.tokens, tiling.tokens) * ceil_div(shape.rows, tiling.rows)
+
+
+def _chunk_bytes(shape: GemmShape, tiling: Tiling) -> int:
+    return tiling.rows * shape.row_bytes + tiling.tokens * CHUNK * 2
+
+
+def _fits(gpu: Gpu, shape: GemmShape, tiling: Tiling) -> bool:
+    ring = tiling.stages * tiling.chunks * _chunk_bytes(shape, tiling)
+    return ring + STORE_BYTES <= gpu.shared_memory
+
+
+def _with_ring(gpu: Gpu, shape: GemmShape, tiling: Tiling, programs: int) -> Tiling:
+    """`tiling`, with the largest ring that lets its `programs` share the multiprocessors."""
+    resident = min(ceil_div(programs, gpu.wave), MOST_RESIDENT)
+    own_bytes = (gpu.shared_memory + RESERVED_BYTES) // resident - RESERVED_BYTES
+    held = max(own_bytes // _chunk_bytes(shape, tiling), FEWEST_STAGES * FEWEST_CHUNKS)
+    chunks = next(size for size in (8, 4, FEWEST_CHUNKS) if held >= FEWEST_STAGES * size)
+    return tiling._replace(stages=min(held // chunks, MOST_STAGES), chunks=chunks)
