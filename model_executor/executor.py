@@ -23,6 +23,7 @@ from model_executor.sampling.deferred import MaskSource, allow_all, draw_deferre
 from model_executor.sampling.readback import PendingResult
 from model_executor.speculative.drafter import DrafterContext, Pass
 from model_executor.speculative.registry import DRAFTERS
+from model_executor.state.host_pool import HostPool
 from model_executor.state.kv_cache import allocate_caches
 from model_executor.state.request_table import RequestTable
 from scheduler.footprint import token_pages
@@ -48,6 +49,7 @@ class Executor:
         )
         self._layout = PageLayout.of(config, decoders[0].placement)
         self._cache_scales = cache_scales
+        self.host_pool: HostPool | None = None  # Set once the KV pool has its size.
         self.models = [
             ModelRunner(config, one, decoder, groups, self.table, self.logits, states)
             for one, decoder, states in zip(
@@ -115,6 +117,8 @@ class Executor:
         `all_counts` is what the groups agreed. An empty plan only serves the other groups. If a
         request has a grammar, `masks` is called once the forward is enqueued.
         """
+        if self.host_pool:
+            self.host_pool.run(plan)
         self.table.apply(plan)
         self._target.decoder.slot_states.restore(plan.admissions)
         if self._drafter:

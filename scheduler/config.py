@@ -1,11 +1,23 @@
 """One attention group's scheduling limits."""
 
+from typing import Literal
+
 import msgspec
 
 from distributed.topology import ceil_div
 
 MAX_DRAFT_STEPS = 15
 MAX_CANVAS_LENGTH = 128
+
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+
+
+class HostLimits(msgspec.Struct, frozen=True):
+    """The size of a group's host tier. Pages are counted as the KV pool's are."""
+
+    pages: int
+    snapshots: int
+    write_policy: WritePolicy = "write_through"
 
 
 class SchedulerConfig(msgspec.Struct, frozen=True):

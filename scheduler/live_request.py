@@ -46,6 +46,8 @@ class Request:
     reserved_tokens: int = 0  # How many tokens fit in its pages.
     shared_pages: int = 0  # How many of its first pages are in the radix tree.
     snapshot_pages: tuple[int, ...] = ()  # The prefixes, in pages, whose slot state is to be kept.
+    awaited_batch: int = 0  # The copies that bring its prefix from the host, while they run.
+    host_tokens: int = 0  # How many of its `cached_tokens` came from the host.
 
     @classmethod
     def of(cls, spec: RequestSpec, call: Call, config: SchedulerConfig) -> "Request":
@@ -64,6 +66,11 @@ class Request:
     @property
     def is_running(self) -> bool:
         return self.request_index != PADDING_INDEX
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it has its pages, but takes no part in a step until they have been filled."""
+        return self.awaited_batch > 0
 
     @property
     def tokens_to_prefill(self) -> int:

@@ -118,7 +118,8 @@ class Policy:
                 )
                 yield from self._passers(step, pages * self._config.page_size, passed=request)
                 return
-            yield request
+            if not request.is_parked:
+                yield request
 
     def _passers(self, step: StepBuilder, max_tokens: int, passed: Request) -> Iterator[Request]:
         """Requests of other calls that have at most `max_tokens` to prefill, admitted in turn."""
@@ -136,7 +137,8 @@ class Policy:
                 return
             *_, request = min(ranked)
             tried.add(request)
-            if request.is_running or self._admit_passer(step, request, max_tokens):
+            is_admitted = request.is_running or self._admit_passer(step, request, max_tokens)
+            if is_admitted and not request.is_parked:
                 yield request
 
     def _admit_passer(self, step: StepBuilder, request: Request, max_tokens: int) -> bool:
@@ -217,7 +219,7 @@ class Policy:
             return False
         victims = []
         for other in sorted(self._roster.running.values(), key=sort_key, reverse=True):
-            if other.call.priority < request.call.priority and not step.has_chunk(other):
+            if other.call.priority < request.call.priority and step.can_preempt(other):
                 victims.append(other)
                 shortage -= self._cache.pages_freed(other, request, admission)
                 if shortage <= 0:
@@ -233,7 +235,7 @@ class Policy:
         if (call := self._call_to_shrink(step, request)) is None:
             return False
         newest_first = reversed(call.running.values())
-        victim = next((one for one in newest_first if not step.has_chunk(one)), None)
+        victim = next((one for one in newest_first if step.can_preempt(one)), None)
         if victim is None:
             return False
         # Losing its index costs the victim little, as its pages stay cached. Pages that it loses

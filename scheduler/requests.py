@@ -83,3 +83,4 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     preemptions: int
     place_in_round: int | None  # Its index among one verification's tokens. None without a draft.
     prompt_logprobs: list[TokenLogprobs] | None = None  # Sent with the first token only.
+    host_tokens: int = 0  # How many of `cached_tokens` came from the host tier.

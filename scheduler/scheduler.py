@@ -17,9 +17,10 @@ from typing import Literal
 
 import msgspec
 
+from scheduler.cache.host_tier import HostTier, NoHostTier
 from scheduler.cache.manager import CacheManager
 from scheduler.cache.windowed import WindowedCacheManager
-from scheduler.config import SchedulerConfig
+from scheduler.config import HostLimits, SchedulerConfig
 from scheduler.live_request import Outputs, Request
 from scheduler.policy import Policy, sort_key
 from scheduler.requests import Progress, RequestSpec, TokenLogprobs
@@ -41,14 +42,20 @@ class SchedulerLoad(msgspec.Struct, frozen=True):
     prompt_tokens_total: int
     generation_tokens_total: int
     avg_spec_accept_length: float | None  # Mean tokens that one verification yields.
+    host_total_tokens: int = 0
+    host_used_tokens: int = 0
+    host_loaded_tokens_total: int = 0
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, page_count: int) -> None:
+    def __init__(
+        self, config: SchedulerConfig, page_count: int, host: HostLimits | None = None
+    ) -> None:
         self._config = config
         self._page_count = page_count
         manager = WindowedCacheManager if config.table_windows else CacheManager
-        self._cache = manager(config, page_count)
+        self._host = HostTier(config, host) if host else NoHostTier()
+        self._cache = manager(config, page_count, self._host)
         self._roster = Roster(config, sort_key, size=self._cache.uncached_tokens)
         self._policy = Policy(config, self._roster, self._cache)
         self._outputs: deque[Outputs] = deque()  # For each plan in flight.
@@ -60,9 +67,13 @@ class Scheduler:
         return bool(self._roster.running or self._roster.waiting)
 
     @property
+    def has_work(self) -> bool:
+        return self.has_requests or self._host.has_work
+
+    @property
     def has_prefill(self) -> bool:
         """Whether some prompt is partly prefilled, or waits and could get a request index."""
-        running = self._roster.running.values()
+        running = (one for one in self._roster.running.values() if not one.is_parked)
         return self._policy.has_index_to_give() or any(one.tokens_to_prefill for one in running)
 
     def add(self, spec: RequestSpec) -> None:
@@ -81,6 +92,10 @@ class Scheduler:
     def flush_cache(self) -> None:
         self._cache.flush()
 
+    def note_copied(self, batch: int) -> None:
+        """Note that the host tier's copies have finished, up to this batch."""
+        self._host.note_copied(batch)
+
     def load(self) -> SchedulerLoad:
         page_size, waiting = self._config.page_size, self._roster.waiting
         return SchedulerLoad(
@@ -96,6 +111,9 @@ class Scheduler:
             prompt_tokens_total=self._prompt_tokens,
             generation_tokens_total=self._generated_tokens,
             avg_spec_accept_length=self._verified_tokens / self._rounds if self._rounds else None,
+            host_total_tokens=self._host.pages * page_size,
+            host_used_tokens=self._host.used_pages * page_size,
+            host_loaded_tokens_total=self._host.loaded_pages * page_size,
         )
 
     def schedule(self, holds_prefill: bool = False, speculates: bool = True) -> StepPlan | None:
@@ -105,7 +123,7 @@ class Scheduler:
         self._preemptions += step.preemptions
         reads = self._policy.choose_reads() if self._config.max_canvases else []
         plan, outputs = step.finish(reads, speculates)
-        if not (outputs or plan.chunks):
+        if not (outputs or plan.chunks or plan.copies):
             return None
         self._outputs.append(outputs)
         return plan
@@ -145,6 +163,7 @@ class Scheduler:
             self._verified_tokens += 1
         cached, preemptions = request.cached_tokens, request.preemptions
         progress = Progress(request.spec.id, token_id, logprobs, finish, cached, preemptions, place)
+        progress.host_tokens = request.host_tokens
         if request.prompt_logprobs:
             progress.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         return progress

@@ -17,6 +17,7 @@ class StepBuilder:
         self._cache = cache
         self._plan = StepPlan()
         self._decoding: list[Request] = []
+        self._admitted: set[Request] = set()
         # For each request with a chunk: where the chunk starts, and the snapshots that it takes.
         self._chunks: dict[Request, tuple[int, dict[int, int]]] = {}
         self.prefilling: list[Request] = []  # Admitted, with tokens that no chunk has covered.
@@ -28,8 +29,8 @@ class StepBuilder:
         """Give running requests their pages for this step, preempting if the pool has none left."""
         rows_per_request = self._config.rows_per_request
         for request in list(self._roster.running.values()):
-            if request.request_index == PADDING_INDEX:
-                continue  # It was preempted earlier in this loop.
+            if request.request_index == PADDING_INDEX or request.is_parked:
+                continue  # It was preempted earlier in this loop, or its pages are being filled.
             known = len(request.token_ids)
             if request.prefilled < request.prefill_end:
                 self.prefilling.append(request)
@@ -48,15 +49,17 @@ class StepBuilder:
                     self._extend(request, min(longest, request.max_length) - 1, choose_victim)
         self.budget = self._config.prefill_budget(len(self._decoding))
 
-    def has_chunk(self, request: Request) -> bool:
-        return request in self._chunks
+    def can_preempt(self, request: Request) -> bool:
+        return request not in self._chunks and request not in self._admitted
 
     def admit(self, request: Request, admission: AdmissionPlan) -> None:
-        """Start a waiting request. The caller must give it a chunk in this step."""
-        self._cache.admit(request, admission)
+        """Start a waiting request. Unless it is parked, the caller must give it a chunk."""
         self._roster.start(request, admission.cached_pages * self._config.page_size)
+        self._cache.admit(request, admission)
         self._plan.admissions.append(request.admission(admission.snapshot, self._config.mask_id))
-        self.prefilling.append(request)
+        self._admitted.add(request)
+        if not request.is_parked:
+            self.prefilling.append(request)
 
     def prefill(self, request: Request, max_tokens: int) -> None:
         """Spend budget on a request's next tokens. A second call makes its chunk longer."""
@@ -69,7 +72,7 @@ class StepBuilder:
             self.prefilling.remove(request)
 
     def preempt(self, victim: Request) -> None:
-        """Send a running request back to wait. It must have no chunk in this step."""
+        """Send a running request back to wait. `can_preempt` must hold for it."""
         for requests in (self._decoding, self.prefilling):
             if victim in requests:
                 requests.remove(victim)

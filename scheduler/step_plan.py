@@ -1,6 +1,7 @@
 """A step as plain data, which a leader sends to its followers and each hands to its executor."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import msgspec
@@ -48,6 +49,28 @@ class PageRun(msgspec.Struct, frozen=True, array_like=True):
     pages: tuple[int, ...]
 
 
+class Pool(IntEnum):
+    """What a copy between the device and the host tier moves."""
+
+    PAGES = 0  # Pages of table 0: token ids and, if there are no layer tables, all KV.
+    LAYER_PAGES = 1
+    STATES = 2  # State slots.
+
+
+class Copies(msgspec.Struct, frozen=True, array_like=True):
+    pool: Pool
+    device: list[int]
+    host: list[int]  # The host's slot for each of the device's pages or state slots.
+
+
+class CopyBatch(msgspec.Struct, frozen=True, array_like=True):
+    """Copies that run beside a step: after the earlier steps, and the stores before the loads."""
+
+    number: int
+    stores: list[Copies]
+    loads: list[Copies]
+
+
 class Scoring(msgspec.Struct, frozen=True, array_like=True):
     """Asks for prompt logprobs: the chunk's token at `offset + i` predicts `next_ids[i]`."""
 
@@ -91,6 +114,8 @@ class StepPlan(msgspec.Struct, array_like=True):
     deferrals: list[Deferral] = []
     speculates: bool = True  # If not, a draft proposes nothing, and only reads the step's tokens.
     page_runs: list[PageRun] = []
+    copies: CopyBatch | None = None
+    awaited_batch: int = 0  # The step runs after the copies of all batches up to this one.
 
     @property
     def counts(self) -> BatchCounts:

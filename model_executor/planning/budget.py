@@ -12,6 +12,7 @@ COPIED_ROWS = 128
 HISTORY_BYTES = 4  # The KV pool keeps each token's id beside its keys and values.
 PEAK_FRACTION = 0.9  # The share of a GPU that its ranks may use, with everything counted.
 MARGIN_BYTES = 80 * MIB  # Left free for kernels that load later, and for fragmentation.
+STAGING_BYTES = 32 * MIB  # Copies to and from the host tier pass through a buffer of this size.
 
 # The constants below are allowances. Their total was checked against one rank's pool on an H100.
 GRAPH_BYTES_PER_LAYER = MIB // 16  # The driver's own memory for one layer of one graph.
@@ -43,10 +44,27 @@ def kv_bytes_per_token(config: ExecutorConfig, rank: int) -> int:
     return layout.width * config.limits.kv_tables * config.cache_item_size
 
 
+def state_slot_bytes(config: ExecutorConfig, rank: int) -> int:
+    """For one request, or one snapshot."""
+    placed = ((model.spec, model.placement(config.topology, rank)) for model in config.models)
+    states = (
+        one for spec, own in placed for one in spec.slot_states(own, config.limits.draft_steps)
+    )
+    return sum(state.nbytes(config.item_size) for state in states)
+
+
+def staging_bytes(config: ExecutorConfig, rank: int) -> int:
+    if config.host_tier is None:
+        return 0
+    page_bytes = (kv_bytes_per_token(config, rank) + HISTORY_BYTES) * config.limits.page_size
+    return max(STAGING_BYTES, page_bytes, state_slot_bytes(config, rank))
+
+
 def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
     """What a rank has yet to allocate when it sizes its pool: mostly its graphs."""
+    buffers = MARGIN_BYTES + staging_bytes(config, rank)
     if config.graphs.backend != "cuda":
-        return MARGIN_BYTES
+        return buffers
     runners, captured_layers, pool_values = config.runners(), 0, 0
     for name, plan in config.capture_plans().items():
         model = runners[name].model
@@ -57,7 +75,7 @@ def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
         pool_values = max(pool_values, values)
     # All graphs share one memory pool. A quarter is added to it for fragmentation.
     pool_bytes = pool_values * config.item_size * 5 // 4
-    return MARGIN_BYTES + captured_layers * GRAPH_BYTES_PER_LAYER + pool_bytes
+    return buffers + captured_layers * GRAPH_BYTES_PER_LAYER + pool_bytes
 
 
 def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
@@ -73,7 +91,8 @@ def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
 def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget:
     """`share` is the rank's part of its GPU, in bytes."""
     topology, limits, size = config.topology, config.limits, config.item_size
-    weights = workspaces = activations = rotary = states = 0
+    weights = workspaces = activations = rotary = 0
+    states = limits.snapshot_slots.stop * state_slot_bytes(config, rank)
     for model in config.models:
         spec, placement = model.spec, model.placement(topology, rank)
         rows = config.eager_workspace_rows(model)
@@ -82,8 +101,6 @@ def estimate_budget(config: ExecutorConfig, rank: int, share: int) -> RankBudget
         activations = max(
             activations, spec.activation_values(placement, limits.max_step_tokens, rows)
         )
-        for state in spec.slot_states(placement, limits.draft_steps):
-            states += limits.snapshot_slots.stop * state.nbytes(size)
         rotary += limits.context_length * sum(len(one.frequencies) for one in spec.ropes) * 8
     runners = config.runners()
     for name, plan in config.capture_plans().items():

@@ -10,7 +10,13 @@ from distributed.topology import Topology, round_up
 from graph_runner.plan import CapturePlan, GraphConfig, row_alignment
 from model_executor.planning.runners import ModelConfig, RunnerSpec, TargetRunners
 from model_executor.speculative.kinds import Draft
-from scheduler.config import SchedulerConfig
+from scheduler.config import SchedulerConfig, WritePolicy
+
+
+class HostTierConfig(msgspec.Struct, frozen=True):
+    ratio: float  # Its size over that of the KV pool and the snapshots.
+    size_bytes: int | None  # For each rank. It overrides `ratio`.
+    write_policy: WritePolicy
 
 
 class ExecutorConfig(msgspec.Struct, frozen=True):
@@ -35,6 +41,7 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     )
     # The table of each paged state of each model in turn, if `limits` has layer tables.
     layer_tables: tuple[int, ...] = ()
+    host_tier: HostTierConfig | None = None
 
     @property
     def models(self) -> list[ModelConfig]:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from model_executor.planning.budget import PEAK_FRACTION
+from model_executor.planning.budget import PEAK_FRACTION, state_slot_bytes
 from model_executor.planning.config import ExecutorConfig
 
 STATE_SHARE = 0.5  # Of the memory that the weights leave. The rest is mostly for the KV pool.
@@ -13,8 +13,7 @@ def fit_slot_state(config: ExecutorConfig, share: int) -> ExecutorConfig:
     """`share` is a rank's part of its device, in bytes. Rank 0 holds the most of any split."""
     limits, size = config.limits, config.item_size
     placed = [(model.spec, model.placement(config.topology, 0)) for model in config.models]
-    states = (one for spec, own in placed for one in spec.slot_states(own, limits.draft_steps))
-    if not (slot_bytes := sum(state.nbytes(size) for state in states)):
+    if not (slot_bytes := state_slot_bytes(config, 0)):
         return config
     weights = sum(spec.weight_bytes(own, size) for spec, own in placed)
     spare = share * (config.mem_fraction_static or PEAK_FRACTION) - weights

@@ -13,7 +13,9 @@ from model_executor.layers.decoder import Decoder
 from model_executor.passes.dummy_steps import dummy_step, warm_up_steps
 from model_executor.passes.mixed_pass import MixedPass
 from model_executor.planning.budget import kv_bytes_per_token
+from model_executor.planning.host_budget import host_limits
 from model_executor.startup.devices import RankContext
+from model_executor.startup.host_tier import check_host_memory, open_host_pool
 from model_executor.startup.loading import UnfilledModel, open_model
 from model_executor.startup.phases import Phase, gib, phase
 from model_executor.startup.pool_size import consolidate_cache, count_pages
@@ -66,6 +68,12 @@ def start_executor(
         if config.limits.table_windows:
             longest = longest_request(config.limits, page_count)
             current.status += f"; with its sliding windows, a request may have {longest:,}"
+
+    if host := host_limits(config, page_count):
+        with _allocating("Allocating the host tier", "lower --hicache-ratio") as current:
+            size = check_host_memory(context, page_count)
+            current.status = f"{host.pages * config.limits.page_size:,} tokens, {gib(size)}"
+            executor.host_pool = open_host_pool(context, executor, host)
 
     for runner in executor.passes:
         _capture(executor, runner)

@@ -49,3 +49,12 @@ def allocate_caches(
         [cache(one, None if own is None else own[index]) for index, one in enumerate(placed)]
         for placed, own in zip(layout.models, scales, strict=True)
     ]
+
+
+def page_pieces(caches: Sequence[LayerCache], limits: SchedulerConfig) -> list[Tensor]:
+    """Views of the pool, each [pages, ...], that together hold all of a page."""
+    pieces = [part for cache in caches for part in (cache.keys, cache.values) if part.numel()]
+    if limits.kv_tables == 1:
+        return pieces
+    pages, stride = len(pieces[0]), pieces[0].stride(0)
+    return [pieces[0].as_strided((pages, stride), (stride, 1), 0)]

@@ -91,6 +91,10 @@ def _meta(generation: Generation) -> dict[str, Any]:
         "prompt_tokens": len(generation.request.prompt_ids),
         "completion_tokens": len(generation.token_ids),
         "cached_tokens": generation.cached_tokens,
+        "cached_tokens_details": {
+            "device": generation.cached_tokens - generation.host_tokens,
+            "host": generation.host_tokens,
+        },
         "weight_version": "default",
         "num_retractions": generation.preemptions,
         "dp_rank": generation.route.group,

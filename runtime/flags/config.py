@@ -1,6 +1,7 @@
 """Splits the parsed flags into the small structs that each package reads."""
 
 from argparse import Namespace
+from math import ceil
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from distributed.topology import Topology, ceil_div
 from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_decode_buckets
 from launch.launcher import RankLocation
 from model_executor.models.registry import read_model_spec
-from model_executor.planning.config import ExecutorConfig
+from model_executor.planning.config import ExecutorConfig, HostTierConfig
 from model_executor.planning.layer_tables import with_layer_tables
 from model_executor.planning.runners import ModelConfig
 from model_executor.planning.splitting import check_split
@@ -102,8 +103,18 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         custom_all_reduce=not flags.disable_custom_all_reduce,
         watchdog_timeout=flags.watchdog_timeout,
         fixes_running_requests=flags.max_running_requests is not None,
+        host_tier=_host_tier(flags),
     )
     return with_layer_tables(config)
+
+
+def _host_tier(flags: Namespace) -> HostTierConfig | None:
+    if not flags.enable_hierarchical_cache:
+        return None
+    if flags.disable_radix_cache:
+        raise StartupError("--enable-hierarchical-cache contradicts --disable-radix-cache")
+    size_bytes = ceil(flags.hicache_size * 1e9) or None
+    return HostTierConfig(flags.hicache_ratio, size_bytes, flags.hicache_write_policy)
 
 
 def _dtype(flags: Namespace) -> Any:

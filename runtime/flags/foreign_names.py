@@ -40,6 +40,7 @@ IGNORED_WITH_A_VALUE = """
     dynamic-batch-tokenizer-batch-timeout flashinfer-a2a-dispatch-type
     flashinfer-allreduce-fusion-backend flashinfer-mxfp4-moe-precision fp4-gemm-backend
     fp8-gemm-backend fuseep-mode gc-freeze-on-idle-secs gc-warning-threshold-secs grammar-backend
+    hicache-io-backend hicache-mem-layout
     hybrid-cache-checkpoints-level image-processor-backend layernorm-sp-min-tokens
     linear-attn-backend linear-attn-decode-backend linear-attn-prefill-backend
     linear-attn-verify-backend linear-replayssm-cache-len load-balance-method
@@ -132,7 +133,7 @@ REFUSED = """
     enable-dsa-fp4-indexer enable-dynamic-chunking enable-elastic-expert-backup
     enable-encoder-swa-bounded-replay enable-eplb enable-flashindexer enable-flexkv
     enable-forward-pass-metrics enable-fp32-lm-head enable-fp4-indexer enable-hi-engram
-    enable-hicache enable-hierarchical-cache enable-hisparse enable-http2
+    enable-hicache enable-hisparse enable-http2
     enable-int8-mamba-checkpoint enable-kv-cache-sharding enable-layerwise-nvtx-marker
     enable-linker-mla-dedup enable-lmcache enable-lora enable-lora-overlap-loading
     enable-mamba-cache-stochastic-rounding enable-memory-saver enable-mfu-metrics enable-mis
@@ -154,12 +155,11 @@ REFUSED = """
     fastapi-root-path file-storage-path flexkv-config-file forward-hooks
     forward-pass-metrics-ipc-name forward-pass-metrics-worker-id gated-launch-port
     generation-tokens-buckets grpc-mode grpc-port grpc-response-timeout-secs hf-chat-template-name
-    hi-engram-config hicache-host-memory-fraction hicache-host-memory-mode hicache-io-backend
-    hicache-mem-layout hicache-ratio hicache-size hicache-storage-backend
+    hi-engram-config hicache-host-memory-fraction hicache-host-memory-mode hicache-storage-backend
     hicache-storage-backend-extra-config hicache-storage-head-partition hicache-storage-key-scheme
     hicache-storage-layer-partition hicache-storage-prefetch-policy
     hicache-storage-prefetch-retry-max-attempts hicache-storage-prefetch-retry-poll-interval
-    hicache-write-policy hierarchical-sparse-attention-extra-config hisparse-config
+    hierarchical-sparse-attention-extra-config hisparse-config
     http2-initial-connection-window-size http2-max-concurrent-streams indexer-kv-cache-dtype
     inkling2-loop-num-passes inkling2-loop-share-cache inkling2-tool-call-author-name-mode
     int8-mamba-ckpt-size is-embedding kda-dwdp-size kt-cpuinfer kt-max-deferred-experts-per-token

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from model_executor.speculative.kinds import DRAFT_KINDS
 from model_executor.weights.formats.assignment import QUANTIZATIONS
@@ -19,6 +19,7 @@ from runtime.flags.foreign import (
 )
 from runtime.flags.refusals import Parser, problems_of
 from runtime.flags.values import positive_int, token_count
+from scheduler.config import WritePolicy
 
 KEY_FLAGS = ("api_key", "admin_api_key")  # These flags' values are never logged or reported.
 
@@ -193,6 +194,29 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     add("--disable-radix-cache", "never reuse a prefix")
     add("--enable-priority-scheduling", "serve calls with a higher `priority` first")
     add("--schedule-low-priority-values-first", "serve a lower `priority` first instead")
+
+    add = group("the host tier")
+    add("--enable-hierarchical-cache", "keep evicted prefixes in pinned host memory")
+    add(
+        "--hicache-ratio",
+        "its size over the KV pool's",
+        type=values.positive,
+        default=2.0,
+        metavar="RATIO",
+    )
+    add(
+        "--hicache-size",
+        "its gigabytes a rank; 0 leaves that to the ratio",
+        type=values.checked(float, "0 to 1e6 gigabytes", lambda size: 0 <= size <= 1e6),
+        default=0,
+        metavar="GB",
+    )
+    add(
+        "--hicache-write-policy",
+        "copy a page once it is cached, once it is hit again, or when it is evicted",
+        choices=get_args(WritePolicy),
+        default="write_through",
+    )
 
     add = group("parallelism")
     add(

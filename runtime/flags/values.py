@@ -27,6 +27,7 @@ def checked(
 positive_int = checked(int, "a positive integer", lambda value: 0 < value < 2**31)
 chunk = checked(int, "a positive integer or -1", lambda value: value > 0 or value == -1)
 fraction = checked(float, "a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+positive = checked(float, "a number above 0 and at most 1e6", lambda value: 0 < value <= 1e6)
 port = checked(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
 index = checked(int, "an index from 0", lambda value: value >= 0)
 seconds = checked(float, "1 to 1e7 seconds", lambda value: 1 <= value <= 1e7)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from distributed.errors import StartupError
 from launch.threads import in_thread
+from model_executor.planning.host_budget import cached_pages
 from model_executor.startup.phases import phase
 from runtime.errors import RequestError
 from runtime.flags.config import read_config, topology_of
@@ -166,7 +167,7 @@ class FrontEnd:
             canvas=model.canvas,
             caps_calls=self.caps_calls,
         )
-        router = Router(page_counts, config.limits)
+        router = Router(page_counts, config.limits, [cached_pages(config, n) for n in page_counts])
         metrics = Metrics(self.model_name, config, ready, start_up_seconds)
         return Dispatcher(link, router, limits, tokenizer, metrics, self.flags.random_seed)
 

@@ -49,6 +49,7 @@ class Generation:
         self.pieces: list[str] = []  # Text that no stop string can still take back.
         self.finish: Finish | None = None
         self.cached_tokens = 0
+        self.host_tokens = 0  # Those of `cached_tokens` that came from the host tier.
         self.reasoning_tokens = 0
         self.preemptions = 0
         self.verifications = 0
@@ -70,6 +71,7 @@ class Generation:
         if self._is_first_choice:
             self.job.cached_tokens += progress.cached_tokens - self.cached_tokens
         self.cached_tokens, self.preemptions = progress.cached_tokens, progress.preemptions
+        self.host_tokens = progress.host_tokens
         if progress.prompt_logprobs:
             self.prompt_logprobs = progress.prompt_logprobs
         if request.max_tokens == 0:

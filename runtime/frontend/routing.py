@@ -49,12 +49,15 @@ class _Group:
 class Router:
     """Remembers the prefixes that it sent to each group, in place of asking the groups' caches."""
 
-    def __init__(self, page_counts: Sequence[int], limits: SchedulerConfig) -> None:
+    def __init__(
+        self, page_counts: Sequence[int], limits: SchedulerConfig, cached_pages: Sequence[int] = ()
+    ) -> None:
+        """`cached_pages` is what each group can cache, if a host tier adds to its pool."""
         self.page_counts = page_counts
         self.limits = limits
         self._groups = [
             _Group(RecentBlocks(token_pages(limits, count) * limits.page_size))
-            for count in page_counts
+            for count in cached_pages or page_counts
         ]
         self._uses_prefixes = limits.radix_cache and len(page_counts) > 1
 

@@ -23,6 +23,7 @@ from runtime.flags.values import checked, positive_int
 from runtime.frontend.server_info import describe_plan, describe_precision
 from runtime.plan.capacity import capacities, print_capacities
 from runtime.plan.estimate import add_estimate_flags, estimate_step, is_requested, print_estimate
+from runtime.plan.host_tier import plan_host_tier, print_host_tier
 from runtime.plan.traffic import Fit, fit_traffic
 from scheduler.footprint import longest_request
 
@@ -204,7 +205,10 @@ def _run() -> None:
     report = plan_report(config, budgets)
     estimate = estimate_step(config, flags)
     fitting = capacities(config, shares, flags.context) if config.limits.table_windows else []
+    host_tier = plan_host_tier(config, report["max_total_num_tokens"])
     if flags.json:
+        if host_tier:
+            report["host_tier"] = msgspec.to_builtins(host_tier)
         if fitting:
             report["requests_fitting"] = msgspec.to_builtins(fitting)
         if is_requested(flags):
@@ -212,6 +216,8 @@ def _run() -> None:
         print(json.dumps(report, indent=1))
     else:
         print_tables(config, budgets, flags.gpu_memory_gib)
+        if host_tier:
+            print_host_tier(host_tier)
         if fitting and report["max_total_num_tokens"]:
             print_capacities(fitting, report["max_request_tokens"])
         if config.device == "cuda" or is_requested(flags):

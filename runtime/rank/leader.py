@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from distributed.agreement import Agreement
 from distributed.transport import Outbox, wait_for_any
 from model_executor.executor import Executor
+from model_executor.planning.host_budget import host_limits
 from model_executor.sampling.deferred import Masks
 from model_executor.sampling.readback import PendingResult
 from runtime.grammar.matchers import Matchers
@@ -47,7 +48,8 @@ class Leader:
         topology = executor.config.topology
         self._group = rank // topology.attn_tp_size
         self._executor = executor
-        self._scheduler = Scheduler(executor.config.limits, page_count)
+        host = host_limits(executor.config, page_count)
+        self._scheduler = Scheduler(executor.config.limits, page_count, host)
         self._profiler = Profiler(rank)
         self._in_flight: PendingResult | None = None
         followers = (peers[member].inbox for member in topology.members(self._group)[1:])
@@ -68,12 +70,14 @@ class Leader:
     def step(self) -> None:
         """Run one step. It blocks only when idle, for other leaders, or for the previous tokens."""
         scheduler, agreement = self._scheduler, self._agreement
-        if not (self._in_flight or scheduler.has_requests or agreement.peer_is_waiting()):
+        if not (self._in_flight or scheduler.has_work or agreement.peer_is_waiting()):
             self._heartbeat.mark_idle()
             wait_for_any(self._inbox, agreement.inbox)
             self._heartbeat.mark_busy()
         for message in self._inbox.drain():
             self._handle(message)
+        if host_pool := self._executor.host_pool:
+            scheduler.note_copied(host_pool.finished_batch())
         plan = scheduler.schedule(self._delay.holds, self._speculation.is_on)
         if plan and plan.admissions:
             self._front_end.send(Admitted(scheduler.last_admitted(len(plan.admissions))))

@@ -6,17 +6,19 @@ each group of tables still has the bundles that the next token attends to.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import itemgetter
 
 from distributed.topology import ceil_div
 from scheduler.cache.bundles import Bundle, BundlePool, TableGroup
+from scheduler.cache.host_tier import NoHostTier, Part
 from scheduler.cache.manager import AdmissionPlan, CacheManager
 from scheduler.config import SchedulerConfig
 from scheduler.footprint import first_visible_page, table_pages, token_pages
 from scheduler.live_request import Request
-from scheduler.step_plan import PageRun, StepPlan
+from scheduler.step_plan import PageRun, Pool, StepPlan
 
 
 @dataclass(slots=True)
@@ -36,12 +38,15 @@ class _Span:
     def at(self, index: int) -> Bundle:
         return self.bundles[index - self.first]
 
+    def is_likely(self, index: int) -> bool:
+        return any(index in indices for indices in self.likely)
+
 
 class WindowedCacheManager(CacheManager):
     """It counts pages as `footprint` does, so the policy still has one resource to share out."""
 
-    def __init__(self, config: SchedulerConfig, page_count: int) -> None:
-        super().__init__(config, token_pages(config, page_count))
+    def __init__(self, config: SchedulerConfig, page_count: int, host: NoHostTier) -> None:
+        super().__init__(config, token_pages(config, page_count), host)
         self.page_count = page_count
         self._table_count = config.kv_tables
         self._pool = BundlePool(page_count * self._table_count)
@@ -62,7 +67,8 @@ class WindowedCacheManager(CacheManager):
         return self._pool.available_pages // self._table_count
 
     def pages_freed(self, victim: Request, request: Request, admission: AdmissionPlan) -> int:
-        wanted = set(self._all_reused(request, admission.cached_pages))
+        cached = admission.cached_pages
+        wanted = {one for group in self._groups for one in self._reused(request, group, cached)}
         held = (bundle for span in self._spans[victim] for bundle in span.bundles)
         freed = sum(len(one.pages) for one in held if one.holders == 1 and one not in wanted)
         return freed // self._table_count
@@ -71,32 +77,11 @@ class WindowedCacheManager(CacheManager):
         admission = super().place(request)
         if admission is None or admission.cost > self._tree.available_pages:
             return None
-        cached = admission.cached_pages
-        cost = sum(len(one.pages) for one in self._all_reused(request, cached) if not one.holders)
+        cached, cost = admission.cached_pages, 0
         for group in self._groups:
-            cost += len(group.tables) * (self._first_end(request, group, cached) - cached)
+            unheld = sum(not (one and one.holders) for one in self._reused(request, group, cached))
+            cost += len(group.tables) * (unheld + self._first_end(request, group, cached) - cached)
         return admission._replace(cost=ceil_div(cost, self._table_count))
-
-    def admit(self, request: Request, admission: AdmissionPlan) -> None:
-        """A sliding window gets pages only as far as the first chunk can reach."""
-        config, cached = self._config, admission.cached_pages
-        # Later prompts are likeliest to resume where this one did, where it forks from the tree,
-        # or near its end, where a chat template may write the next turn differently.
-        fork, end = len(request.match.pages), len(request.spec.prompt_ids) // config.page_size
-        near_end = end - config.pages_for(config.template_tail + 1)
-        resumes = ((cached, cached), (fork, fork), (near_end, end))
-        spans = self._spans[request] = []
-        for group in self._groups:
-            first = first_visible_page(config, group.window, cached)
-            likely = (range(first_visible_page(config, group.window, a), b) for a, b in resumes)
-            reused = deque(self._reused(request, group, cached))
-            spans.append(_Span(group, first, reused, first, tuple(likely)))
-            for bundle in reused:
-                self._pool.hold(bundle)
-        super().admit(request, admission)
-        for span in spans:
-            self._grow(span, self._first_end(request, span.group, cached))
-        self._note_reserved(request)
 
     def extend(self, request: Request, length: int, plan: StepPlan) -> bool:
         self._slide(request)
@@ -105,7 +90,7 @@ class WindowedCacheManager(CacheManager):
         if cost > self._pool.available_pages or not super().extend(request, length, plan):
             return False
         for span in spans:
-            self._grow(span, end)
+            self._grow(request, span, end)
         self._note_reserved(request)
         if not request.tokens_to_prefill:  # A prefill's pages are sent with its next chunk.
             self._advancing[request] = None
@@ -114,18 +99,26 @@ class WindowedCacheManager(CacheManager):
     def publish(self, request: Request, start: int, end: int) -> dict[int, int]:
         self._advancing[request] = None
         for span in self._spans[request]:
-            for index in range(start // self._config.page_size, self._cacheable(request, end)):
+            indices = range(start // self._config.page_size, self._cacheable(request, end))
+            for index in indices:
                 self._pool.publish(span.at(index), request.key.digest(index + 1))
+            if span.group.window is None:  # A window's bundles are offered as they are given back.
+                computed = self._parts(request, ((index, span.at(index)) for index in indices))
+                self._host.offer(request, computed, in_this_step=True)
         return super().publish(request, start, end)
 
     def release(self, request: Request) -> None:
         self._advancing.pop(request, None)
         held: list[tuple[int, Bundle]] = []
+        passed: list[tuple[int, Bundle]] = []
         for span in self._spans.pop(request):
             held += enumerate(span.bundles, span.first)
-            held += self._take_back_likely(request, span)
+            passed += self._take_back_likely(request, span)
+        # The passed bundles are only marked as used: another request may be computing them anew.
+        self._host.offer(request, (_part(request, index, one.group, ()) for index, one in passed))
+        self._host.offer(request, self._parts(request, sorted(held, key=itemgetter(0))))
         # The last pages go first, so that what stays cached longest is a prefix.
-        for index, bundle in sorted(held, key=itemgetter(0), reverse=True):
+        for index, bundle in sorted(held + passed, key=itemgetter(0), reverse=True):
             self._give_back(request, index, bundle, is_likely=True)
         super().release(request)
 
@@ -137,13 +130,41 @@ class WindowedCacheManager(CacheManager):
                 for table, pages in zip(span.group.tables, zip(*new, strict=True), strict=False):
                     plan.page_runs.append(PageRun(request.request_index, table, span.sent, pages))
                 span.sent = span.end
+        super().end_step(plan)
+        for request in self._advancing:  # What this offers is copied once the step has run.
             self._slide(request)
         self._advancing.clear()
-        super().end_step(plan)
 
     def flush(self) -> None:
         self._pool.flush()
         super().flush()
+
+    def _start(self, request: Request, admission: AdmissionPlan) -> Iterator[Part]:
+        """A sliding window gets pages only as far as the first chunk can reach."""
+        config, cached = self._config, admission.cached_pages
+        # Later prompts are likeliest to resume where this one did, where it forks from the tree,
+        # or near its end, where a chat template may write the next turn differently.
+        fork, end = len(request.match.pages), len(request.spec.prompt_ids) // config.page_size
+        near_end = end - config.pages_for(config.template_tail + 1)
+        resumes = ((cached, cached), (fork, fork), (near_end, end))
+        reused = [list(self._reused(request, group, cached)) for group in self._groups]
+        for bundle in filter(None, chain(*reused)):  # Before any allocation can evict them.
+            self._pool.hold(bundle)
+        spans, missing = self._spans.setdefault(request, []), []
+        for group, bundles in zip(self._groups, reused, strict=True):
+            first = first_visible_page(config, group.window, cached)
+            likely = (range(first_visible_page(config, group.window, a), b) for a, b in resumes)
+            span = _Span(group, first, deque(), first, tuple(likely))
+            for index, found in enumerate(bundles, first):
+                span.bundles.append(found or self._new_bundle(request, group))
+                if not found:
+                    self._pool.publish(span.at(index), request.key.digest(index + 1))
+                    missing.append(_part(request, index, group, span.at(index).pages))
+            self._grow(request, span, self._first_end(request, group, cached))
+            spans.append(span)
+        parts = chain(super()._start(request, admission), missing)
+        self._note_reserved(request)
+        return parts
 
     def _resumable(self, request: Request, pages: int) -> int:
         while (gap := next(self._gaps(request, pages), None)) is not None:
@@ -154,17 +175,22 @@ class WindowedCacheManager(CacheManager):
         """For each group that has one, the first page that is missing to resume after `pages`."""
         for group in self._groups:
             first = first_visible_page(self._config, group.window, pages)
-            found = list(map(group.cached.__contains__, request.key.digests(first, pages)))
-            if not all(found):
-                yield first + found.index(False)
+            key, window = request.key, group.window
+            for index, digest in enumerate(key.digests(first, pages), first):
+                on_device = digest in group.cached
+                if not (on_device or self._host.holds(Pool.LAYER_PAGES, key, index + 1, window)):
+                    yield index
+                    break
 
-    def _reused(self, request: Request, group: TableGroup, pages: int) -> Iterator[Bundle]:
+    def _reused(self, request: Request, group: TableGroup, pages: int) -> Iterator[Bundle | None]:
+        """The bundles needed to resume after `pages`, with None for those only on the host."""
         first = first_visible_page(self._config, group.window, pages)
-        return map(group.cached.__getitem__, request.key.digests(first, pages))
+        return map(group.cached.get, request.key.digests(first, pages))
 
-    def _all_reused(self, request: Request, pages: int) -> Iterator[Bundle]:
-        for group in self._groups:
-            yield from self._reused(request, group, pages)
+    def _parts(self, request: Request, bundles: Iterable[tuple[int, Bundle]]) -> Iterator[Part]:
+        """Those of a request's bundles, each with its index, that others can reuse."""
+        end = self._cacheable(request, request.cacheable_length(self._config.unread_tail))
+        return (_part(request, at, one.group, one.pages) for at, one in bundles if at < end)
 
     def _first_end(self, request: Request, group: TableGroup, cached: int) -> int:
         """Where a group's span ends at admission. It is then as long as the prefill needs."""
@@ -172,8 +198,13 @@ class WindowedCacheManager(CacheManager):
         pages = self._pages_to_start(request) - first
         return first + table_pages(self._config, group.window, pages, prefills=True)
 
-    def _grow(self, span: _Span, end: int) -> None:
-        span.bundles.extend(self._pool.allocate(span.group) for _ in range(span.end, end))
+    def _grow(self, request: Request, span: _Span, end: int) -> None:
+        span.bundles.extend(self._new_bundle(request, span.group) for _ in range(span.end, end))
+
+    def _new_bundle(self, request: Request, group: TableGroup) -> Bundle:
+        bundle = self._pool.allocate(group)
+        self._host.claim(request, Pool.LAYER_PAGES, bundle.pages)
+        return bundle
 
     def _note_reserved(self, request: Request) -> None:
         end = min(span.end for span in self._spans[request])
@@ -187,8 +218,10 @@ class WindowedCacheManager(CacheManager):
         resume = request.key.pages_within(earliest)
         for span in self._spans[request]:
             for index in range(span.first, first_visible_page(config, span.group.window, resume)):
-                is_likely = any(index in indices for indices in span.likely)
-                self._give_back(request, index, span.bundles.popleft(), is_likely)
+                bundle, is_likely = span.bundles.popleft(), span.is_likely(index)
+                if is_likely:
+                    self._host.offer(request, self._parts(request, [(index, bundle)]))
+                self._give_back(request, index, bundle, is_likely)
                 span.first += 1
 
     def _take_back_likely(self, request: Request, span: _Span) -> Iterator[tuple[int, Bundle]]:
@@ -207,3 +240,7 @@ class WindowedCacheManager(CacheManager):
 
     def _cacheable(self, request: Request, length: int) -> int:
         return request.key.pages_within(length) if self._config.radix_cache else 0
+
+
+def _part(request: Request, index: int, group: TableGroup, pages: Sequence[int]) -> Part:
+    return Part(Pool.LAYER_PAGES, index + 1, request.key.digest(index + 1), pages, group.window)

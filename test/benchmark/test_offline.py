@@ -9,6 +9,7 @@ import torch
 from tiny_nemotron import save_tiny_nemotron
 
 from benchmark import offline, reads, speculation, suite
+from benchmark.host_tier import first_token_ms
 from model_executor.kernels.reference.suite import REFERENCE_KERNELS
 from model_executor.models.registry import read_model_spec
 from model_executor.weights.formats.fp8 import Fp8Weight
@@ -126,3 +127,9 @@ def test_the_read_and_step_measurements_run(tmp_path):
         figures = reads.measure(engine, prompt_tokens=20, clients=2)
         assert math.isfinite(speculation.step_ms(engine, batch=2, context=20))
     assert figures["decisions_per_read"] == 2 and all(value > 0 for value in figures.values())
+
+
+def test_the_host_tier_benchmark_finds_its_prefix_in_each_tier(tiny):
+    flags = {"device": "cpu", "skip_tokenizer_init": True, "log_level": "warning"}
+    times = first_token_ms(tiny("long").path, 640, flags)  # It raises if a prefix is elsewhere.
+    assert list(times) == ["computed", "host", "device"]

@@ -1,12 +1,13 @@
 """Random limits and random traffic, checked against what each request yields alone."""
 
 import random
+from typing import get_args
 
 import pytest
 from fake_device import Loop, expected_output, expected_scores
 from msgspec.structs import replace
 
-from scheduler.config import SchedulerConfig
+from scheduler.config import HostLimits, SchedulerConfig, WritePolicy
 from scheduler.footprint import longest_request, token_pages
 from scheduler.requests import LogprobQuery, RequestSpec
 
@@ -72,19 +73,26 @@ def random_call(rng, config, first_id, stem):
     return [replace(spec, call_id=first_id) for spec in specs]
 
 
-@pytest.mark.parametrize("seed", range(280))
+@pytest.mark.parametrize("seed", range(370))
 def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
-    rng, slides = random.Random(seed), seed >= 200
-    page_size = rng.choice([1, 2, 4] if slides else [1, 2, 4, 16])  # Windows are slow to check.
+    rng, slides = random.Random(seed), 200 <= seed < 310
+    has_host = seed >= 280
+    # Windows and copies are slow to check.
+    page_size = rng.choice([1, 2, 4] if slides or has_host else [1, 2, 4, 16])
     page_count = rng.randint(4, 24)
     pool = page_size * page_count
     config = random_config(rng, page_size, pool)
     if slides:  # Requests are then as long as the front end allows, which may exceed the pool.
         config = replace(config, table_windows=random_windows(rng), context_length=pool + 64)
         config = replace(config, context_length=longest_request(config, page_count))
-    loop = Loop(config, page_count, overlap=rng.random() < 0.7)
+    host = None
+    if has_host:
+        config = replace(config, radix_cache=True)
+        pages = rng.choice([3, 2 * page_count, 8 * page_count])
+        host = HostLimits(pages, rng.choice([1, 8, 8]), rng.choice(get_args(WritePolicy)))
+    loop = Loop(config, page_count, overlap=rng.random() < 0.7, host=host)
     specs, aborted_after = [], {}
-    stems = [rng.choices(range(1, 9), k=config.context_length) for _ in range(2)]
+    stems = [rng.choices(range(1, 9), k=config.context_length) for _ in range(2 + 2 * has_host)]
     for _ in range(150):
         if rng.random() < 0.15:
             stem = rng.choice(stems)
@@ -102,6 +110,7 @@ def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
             victim = rng.choice(specs[-6:]).id
             aborted_after.setdefault(victim, len(loop.outputs.get(victim, [])))
             loop.scheduler.abort(victim)
+        loop.copy_steps = rng.choice([0, 2, 5]) if has_host else 0
         loop.step(speculates=seed % 2 == 0 or rng.random() < 0.5)
     loop.drain()
 

@@ -26,7 +26,8 @@ def test_only_equal_salts_share_a_prefix(state, together):
             loop.drain()
     loop.drain()
     assert [loop.finished[index].cached_tokens for index in range(6)] == [0] * 3 + [20] * 3
-    assert len(loop.device.snapshots) == (3 if "snapshots" in state else 0)
+    taken = loop.device.snapshots.keys() & loop.device.config.snapshot_slots
+    assert len(taken) == (3 if "snapshots" in state else 0)
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():

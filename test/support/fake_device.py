@@ -4,10 +4,12 @@ import random
 from collections import defaultdict, deque
 from itertools import accumulate
 
+from fake_host import FakeHost
+
 from scheduler.footprint import token_pages
 from scheduler.requests import TokenLogprobs
 from scheduler.scheduler import Scheduler
-from scheduler.step_plan import NO_SNAPSHOT, NO_TOKEN, PADDING_INDEX, PADDING_PAGE, StepResult
+from scheduler.step_plan import NO_SNAPSHOT, NO_TOKEN, PADDING_INDEX, PADDING_PAGE, Pool, StepResult
 
 VOCABULARY = 23
 # Cache entries that no later forward may read.
@@ -51,8 +53,9 @@ def expected_scores(spec):
 class FakeDevice:
     """Its caches hold token ids, and its next token depends on all that it reads back."""
 
-    def __init__(self, config, page_count):
+    def __init__(self, config, page_count, host=None):
         self.config, self.page_count = config, page_count
+        self.host = host and FakeHost(self, host)
         self.token_pages = token_pages(config, page_count)
         self.cache, self.draft_cache, self.snapshots = {}, {}, {}
         self.admissions, self.pages, self.length, self.last = {}, {}, {}, {}  # By request index.
@@ -68,26 +71,29 @@ class FakeDevice:
         """All that the old weights computed is void, so reading any of it fails."""
         for state in (self.cache, self.draft_cache, self.snapshots, self.layer_cache):
             state.clear()
+        if self.host:
+            self.host.slots.clear()
 
     def run(self, plan):
         rows = self.config.decode_rows(plan.speculates)
         tokens = plan.counts.decodes * rows + plan.counts.prefill_tokens
-        assert tokens or plan.canvas_indices
+        assert tokens or plan.canvas_indices or plan.copies
         assert tokens <= self.config.max_step_tokens
         assert len(plan.canvas_indices) <= self.config.max_canvases
         self.computed += tokens
         self.writers, self.layer_writers, self.layer_reads = {}, {}, []
+        if self.host:
+            self.host.run(plan)
         self._update_table(plan)
-        restored = {
-            new.request_index: self.snapshots.get(new.snapshot, []) for new in plan.admissions
-        }
         chunked = [chunk.request_index for chunk in plan.chunks]
         busy = [*chunked, *plan.decode_indices]
         assert len(set(busy)) == len(busy), "a request has two parts in one step"
-        assert set(restored) <= set(chunked), "a request is admitted with no chunk"
+        admitted = {new.request_index for new in plan.admissions}
+        assert len(admitted) == len(plan.admissions), "a request index is given twice"
+        assert admitted <= set(chunked) or plan.copies, "a request is admitted with no chunk"
         scores, starts = [], dict(self.length)
         for chunk in plan.chunks:
-            scores += self._prefill(chunk, restored.get(chunk.request_index))
+            scores += self._prefill(chunk)
         sampled = [token for index in plan.decode_indices for token in self._decode(index, rows)]
         sampled += [self._sample(chunk.request_index) for chunk in plan.chunks if chunk.samples]
         sampled += [token for index in plan.canvas_indices for token in self._read_canvas(index)]
@@ -116,6 +122,8 @@ class FakeDevice:
             self.pages[new.request_index] = dict(enumerate(new.pages))
             self.length[new.request_index] = new.length - 1
             self.layer_pages[new.request_index] = defaultdict(dict)
+            if new.snapshot != NO_SNAPSHOT:
+                self._save_state(new.request_index, self.snapshots[new.snapshot])
         for run in plan.page_runs:
             self.layer_pages[run.request_index][run.table].update(enumerate(run.pages, run.index))
         for new in plan.new_pages:
@@ -124,24 +132,34 @@ class FakeDevice:
             )
             self.pages[new.request_index][new.index] = new.page
 
-    def _prefill(self, chunk, restored):
+    def _prefill(self, chunk):
         for position, token in enumerate(chunk.token_ids, chunk.start):
             self._write(chunk.request_index, position, token, draft_token=token)
         history = self._read(chunk.request_index, chunk.end)
         self._attend(chunk.request_index, chunk.start, chunk.end)
         self._check_draft(chunk.request_index, chunk.end)
-        if self.config.snapshots and restored is not None:
-            assert restored == history[: chunk.start], "wrong snapshot"
+        if self.config.snapshots:
+            state = self.snapshots[chunk.request_index] if chunk.start else []
+            assert state == history[: chunk.start], "wrong snapshot"
+            self._save_state(chunk.request_index, history)
         for length, slot in chunk.snapshots.items():
             if slot != NO_SNAPSHOT:
                 assert slot in self.config.snapshot_slots
-                self.snapshots[slot] = history[:length]
+                self._save_state(slot, history[:length])
         if chunk.scoring is None:
             return []
         offset, next_ids = chunk.scoring.offset, chunk.scoring.next_ids
         assert 0 <= offset <= len(chunk.token_ids) - len(next_ids), "scores outside the chunk"
         scored = enumerate(next_ids, chunk.start + offset + 1)
         return [score(history[:position], token) for position, token in scored]
+
+    def _save_state(self, slot, history):
+        self._check_write(Pool.STATES, slot)
+        self.snapshots[slot] = history
+
+    def _check_write(self, pool, place):
+        if self.host:
+            self.host.check_write(pool, place)
 
     def _decode(self, index, rows):
         start, drafted = self.length[index], max(rows - 1, 1)
@@ -177,11 +195,15 @@ class FakeDevice:
     def _slot(self, index, position):
         page = self.pages[index][position // self.config.page_size]
         assert index != PADDING_INDEX and PADDING_PAGE < page <= self.token_pages
+        if self.host:
+            self.host.check_read(Pool.PAGES, page)
         return page, position % self.config.page_size
 
     def _layer_slot(self, index, table, position):
         page = self.layer_pages[index][table][position // self.config.page_size]
         assert PADDING_PAGE < page <= self.page_count * self.config.kv_tables
+        if self.host:
+            self.host.check_read(Pool.LAYER_PAGES, page)
         return page, position % self.config.page_size
 
     def _attend(self, index, start, end, lead=0):
@@ -205,10 +227,12 @@ class FakeDevice:
     def _write(self, index, position, token, draft_token):
         slot = self._slot(index, position)
         assert self.writers.setdefault(slot, index) == index, "two requests share a slot"
+        self._check_write(Pool.PAGES, slot[0])
         self.cache[slot], self.draft_cache[slot] = token, draft_token
         for table in range(1, len(self.config.table_windows) + 1):
             slot = self._layer_slot(index, table, position)
             assert self.layer_writers.setdefault(slot, (index, table)) == (index, table)
+            self._check_write(Pool.LAYER_PAGES, slot[0])
             self.layer_cache[slot] = REJECTED  # Until `_attend` stores the tokens that are kept.
 
     def _read(self, index, length):
@@ -225,8 +249,11 @@ class FakeDevice:
 class Loop:
     """The leader's loop. With `overlap`, each step is planned before the previous is completed."""
 
-    def __init__(self, config, page_count, overlap=True):
-        self.scheduler, self.device = Scheduler(config, page_count), FakeDevice(config, page_count)
+    def __init__(self, config, page_count, overlap=True, host=None):
+        self.scheduler = Scheduler(config, page_count, host)
+        self.device = FakeDevice(config, page_count, host)
+        self.copy_steps = 0  # For how many steps a batch of copies stays in flight.
+        self.batches = deque(maxlen=8)  # The last one issued, as of each of the latest steps.
         self.overlap = overlap
         self.in_flight = deque()
         self.outputs, self.scores, self.finished = {}, {}, {}  # By request id.
@@ -236,6 +263,10 @@ class Loop:
             self.scheduler.add(spec)
 
     def step(self, speculates=True):
+        if host := self.device.host:
+            self.batches.appendleft(host.issued)
+            finished = self.batches[self.copy_steps] if self.copy_steps < len(self.batches) else 0
+            self.scheduler.note_copied(max(finished, host.awaited))
         plan = self.scheduler.schedule(speculates=speculates)
         if plan:
             self.in_flight.append(self.device.run(plan))
@@ -252,7 +283,7 @@ class Loop:
         raise AssertionError(f"still waiting after {most_steps} steps")
 
     def drain(self):
-        self.step_until(lambda: not (self.scheduler.has_requests or self.in_flight))
+        self.step_until(lambda: not (self.scheduler.has_work or self.in_flight))
 
     def serve(self, spec):
         """Run a request to its end, check its tokens, and return its last progress."""
