@@ -1,7 +1,9 @@
-"""Two layers of each benchmarked shape, so that the kernels are those that the benchmark runs."""
+"""Two layers of real models' shapes, so that the kernels are those that real models run."""
 
 import copy
+import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,26 +20,59 @@ from scheduler.requests import LogitAdjustments, LogprobQuery, RequestSpec, Samp
 from scheduler.scheduler import Scheduler
 
 pytestmark = pytest.mark.gpu
-SHAPES = ["qwen3-0.6b", "llama-3.1-8b", "qwen3-30b-a3b", "deepseek-v2-lite"]
-SHAPES += ["deepseek-v3-rank", "qwen3-235b-rank", "qwen3-next-12", "deepseek-v3.2-rank"]
-TWO_LAYERS = {"num_hidden_layers": 2}
-# Two layers of a hybrid model must be one of each kind.
-HYBRID = {"qwen3-next-12": {"layer_types": ["linear_attention", "full_attention"]}}
+RELEASES = Path(__file__).parents[1] / "support/model_configs"
 LIMITS = {"context_length": 4096, "max_total_tokens": 32_768, "skip_tokenizer_init": True}
+# Two layers of a hybrid model must be one of each kind.
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"]}
+WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
+# transformers 5.17 ignores MiniMax's `rotary_dim`, and reads only this spelling of it.
+MINIMAX_ROPE = {"partial_rotary_factor": 0.5}
+# Each benchmarked shape, and the keys that its test changes.
+BENCHMARKED = {
+    "qwen3-0.6b": {},
+    "llama-3.1-8b": {},
+    "qwen3-30b-a3b": {},
+    "deepseek-v2-lite": {},
+    "deepseek-v3-rank": {},
+    "qwen3-235b-rank": {},
+    "qwen3-next-12": DELTA_NET,
+    "deepseek-v3.2-rank": {},
+}
+RELEASED = {
+    "Qwen--Qwen3.5-27B": DELTA_NET,
+    "zai-org--GLM-4.5-Air": {"n_routed_experts": 16, "num_nextn_predict_layers": 0},
+    "MiniMaxAI--MiniMax-M2.7": {"num_local_experts": 16, "attn_type_list": [1, 1]} | MINIMAX_ROPE,
+    "google--gemma-4-26B-A4B": WINDOWED | {"num_experts": 16},
+    "nvidia--Gemma-4-31B-IT-NVFP4": WINDOWED,
+}
+# The defaults of this config class are that model's sizes.
+GLM_FLASH = {"model_type": "glm4_moe_lite", "n_routed_experts": 16}
+SHAPES = [*BENCHMARKED, *RELEASED, "GLM-4.7-Flash"]
+
+
+def two_layers(shape):
+    if shape in BENCHMARKED:
+        config = json.loads(Path(model_path(shape), "config.json").read_text()) | BENCHMARKED[shape]
+    elif shape in RELEASED:
+        config = json.loads((RELEASES / f"{shape}.json").read_text())
+        config = config.get("text_config", config) | RELEASED[shape]
+    else:
+        config = GLM_FLASH
+    dropped = ("token_id", "quantization_config", "auto_map")
+    config = {key: value for key, value in config.items() if not key.endswith(dropped)}
+    return transformers.AutoConfig.for_model(
+        **config | {"num_hidden_layers": 2, "vocab_size": 8192}
+    )
 
 
 def save_two_layers(shape, folder):
-    config = transformers.AutoConfig.from_pretrained(model_path(shape)).to_dict()
-    config |= TWO_LAYERS | {"vocab_size": 8192, "layer_types": None} | HYBRID.get(shape, {})
-    config.pop("quantization_config", None)
-    config = {key: value for key, value in config.items() if not key.endswith("token_id")}
     torch.manual_seed(0)
     with torch.device("cuda"):
         half = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
-        ).eval()
+            two_layers(shape), dtype=torch.bfloat16
+        )
     half.save_pretrained(folder)
-    return half
+    return half.eval()
 
 
 def assert_within_twice_the_error(shape, folder, exact, rival, **flags):
@@ -66,7 +101,7 @@ def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
     assert_within_twice_the_error(shape, tmp_path, copy.deepcopy(half).float(), half)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [*BENCHMARKED, "MiniMaxAI--MiniMax-M2.7"])
 @torch.no_grad()
 def test_fp8_activations_and_cache_cost_about_what_fp8_weights_do(shape, tmp_path):
     plain = save_two_layers(shape, tmp_path).float()
@@ -77,15 +112,14 @@ def test_fp8_activations_and_cache_cost_about_what_fp8_weights_do(shape, tmp_pat
     assert_within_twice_the_error(shape, tmp_path, rounded, plain, **SETTINGS["both"])
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", BENCHMARKED)
 @pytest.mark.parametrize("precision", ["unquantised", "both"])
 def test_no_request_compiles_a_kernel_once_the_server_is_ready(shape, precision, monkeypatch):
     from triton import knobs
 
-    overrides = {"json_model_override_args": TWO_LAYERS | HYBRID.get(shape, {})} | SETTINGS[
-        precision
-    ]
-    executor, pages = start(model_path(shape), load_format="dummy", **overrides, **LIMITS)
+    overrides = {"num_hidden_layers": 2} | BENCHMARKED[shape]
+    flags = {"json_model_override_args": overrides, **SETTINGS[precision], **LIMITS}
+    executor, pages = start(model_path(shape), load_format="dummy", **flags)
     compiled, vocab_size = [], executor.config.target.spec.vocab_size
     monkeypatch.setattr(
         knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])

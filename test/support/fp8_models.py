@@ -43,6 +43,7 @@ RAGGED = {
         "hidden_size": 200,
         "head_dim": 128,
         "rotary_dim": 64,
+        "partial_rotary_factor": 0.5,
         "intermediate_size": 256,
         "initializer_range": 0.06,
         "listed": {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "lm_head"]},

@@ -184,7 +184,8 @@ FAMILIES = {
     ),
     "minimax_m2": (
         "MiniMaxM2",
-        {"head_dim": 24, "rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+        {"head_dim": 24, "rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"partial_rotary_factor": 1 / 3},  # transformers 5.17 ignores `rotary_dim`.
     ),
     # Two layers with real head sizes, which take the same kernels as real models on a GPU.
     "wide_dense": (

@@ -6,67 +6,97 @@ from torch import Tensor
 
 from distributed.topology import ceil_div
 from model_executor.kernels.interface import SlotTokens
-from model_executor.kernels.triton.launching import launch_options
+from model_executor.kernels.triton.launching import await_inputs, launch_options
 from scheduler import step_plan
 
 NO_SNAPSHOT = tl.constexpr(step_plan.NO_SNAPSHOT)
 PADDING_PAGE = tl.constexpr(step_plan.PADDING_PAGE)
-BLOCK = 1024
+# A tile's tokens share their loads of the weights, and find each other's inputs in L1.
+TILE_TOKENS, TILE_CHANNELS = tl.constexpr(16), tl.constexpr(256)
 
 
 @triton.jit
+def _own_tile():
+    """The program's tokens, [TILE_TOKENS, 1], and channels, [1, TILE_CHANNELS]."""
+    tokens = tl.program_id(1).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    channels = tl.program_id(0) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
+    return tokens[:, None], channels[None, :]
+
+
+@triton.jit(do_not_specialize=["count"])
 def _convolve(
-    x_ptr, weight_ptr, state_ptr, request_indices_ptr, positions_ptr, snapshots_ptr, out_ptr,
+    x_ptr, weight_ptr, state_ptr, request_indices_ptr, positions_ptr, snapshots_ptr, kv_slots_ptr,
+    out_ptr, count,
     X_STRIDE: tl.constexpr, STATE_STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr, RING: tl.constexpr, ACTIVATES: tl.constexpr, BLOCK: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr, ACTIVATES: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """Convolve BLOCK channels of one token. Each tap comes from the batch, or else from `state`."""
-    token = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channels < CHANNELS
-    request_index = tl.load(request_indices_ptr + token).to(tl.int64)
-    position = tl.load(positions_ptr + token)
-    if ACTIVATES:
-        total = tl.zeros([BLOCK], tl.float32)
-    else:
-        total = tl.load(x_ptr + token * X_STRIDE + channels, inside).to(tl.float32)
+    """Convolve one tile. Each tap comes from the batch, or else from `state`.
+
+    A batch of one tile also has its inputs kept, since no other program reads their places.
+    """
+    await_inputs()
+    tokens, channels = _own_tile()
+    present, inside = tokens < count, channels < CHANNELS
+    slots = tl.load(request_indices_ptr + tokens, present, 0).to(tl.int64)
+    positions = tl.load(positions_ptr + tokens, present, -1)
+    total = tl.zeros([TILE_TOKENS, TILE_CHANNELS], tl.float32)
     for back in tl.static_range(TAPS):
-        if position >= back:
-            cell = (position - back) % RING * STATE_STRIDE + channels
-            if tl.load(request_indices_ptr + token - back, token >= back, -1) == request_index:
-                tap = tl.load(x_ptr + (token - back) * X_STRIDE + channels, inside)
-            else:
-                tap = tl.load(state_ptr + request_index * RING * STATE_STRIDE + cell, inside)
-            weight = tl.load(weight_ptr + channels * TAPS + TAPS - 1 - back, inside)
-            total += tap.to(tl.float32) * weight.to(tl.float32)
-            if snapshots_ptr is not None and back < TAPS - 1:
-                state_slot = tl.load(snapshots_ptr + token).to(tl.int64)
-                if state_slot != NO_SNAPSHOT:
-                    tl.store(state_ptr + state_slot * RING * STATE_STRIDE + cell, tap, inside)
+        earlier = tl.load(request_indices_ptr + tokens - back, present & (tokens >= back), -1)
+        place, exists = (positions - back) % RING, (positions >= back) & inside
+        rows = tl.where(
+            earlier == slots,
+            x_ptr + (tokens - back) * X_STRIDE,
+            state_ptr + (slots * RING + place) * STATE_STRIDE,
+        )
+        tap = tl.load(rows + channels, exists, 0.0)
+        if back == 0 and not ACTIVATES:
+            total += tap.to(tl.float32)
+        weight = tl.load(weight_ptr + channels * TAPS + TAPS - 1 - back, inside)
+        total += tap.to(tl.float32) * weight.to(tl.float32)
+        if snapshots_ptr is not None and back < TAPS - 1:
+            copies = tl.load(snapshots_ptr + tokens, present, NO_SNAPSHOT).to(tl.int64)
+            targets = state_ptr + (copies * RING + place) * STATE_STRIDE + channels
+            tl.store(targets, tap, exists & (copies != NO_SNAPSHOT))
     if ACTIVATES:
         total *= tl.sigmoid(total)
-    tl.store(out_ptr + token * CHANNELS + channels, total, inside)
+    tl.store(out_ptr + tokens * CHANNELS + channels, total, present & inside)
+    if count <= TILE_TOKENS:
+        tl.debug_barrier()
+        _keep_tile(
+            x_ptr, state_ptr, request_indices_ptr, positions_ptr, kv_slots_ptr, count,
+            X_STRIDE, STATE_STRIDE, CHANNELS, RING, PAGE,
+        )  # fmt: skip
 
 
 @triton.jit
-def _keep_inputs(
-    x_ptr, state_ptr, request_indices_ptr, positions_ptr, kv_slots_ptr,
+def _keep_tile(
+    x_ptr, state_ptr, request_indices_ptr, positions_ptr, kv_slots_ptr, count,
     X_STRIDE: tl.constexpr, STATE_STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
-    RING: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    RING: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """Save one token's input in its request's ring, unless a later token takes its place."""
-    token = tl.program_id(0).to(tl.int64)
-    request_index = tl.load(request_indices_ptr + token).to(tl.int64)
-    overwritten = (
-        tl.load(request_indices_ptr + token + RING, token + RING < tl.num_programs(0), -1)
-        == request_index
-    )
-    if overwritten | (tl.load(kv_slots_ptr + token) // PAGE == PADDING_PAGE):
-        return
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + token * X_STRIDE + channels, channels < CHANNELS)
-    cell = (request_index * RING + tl.load(positions_ptr + token) % RING) * STATE_STRIDE
-    tl.store(state_ptr + cell + channels, x, channels < CHANNELS)
+    """Save each token's input in its request's ring, unless a later token takes its place."""
+    tokens, channels = _own_tile()
+    present = tokens < count
+    slots = tl.load(request_indices_ptr + tokens, present, 0).to(tl.int64)
+    later = tl.load(request_indices_ptr + tokens + RING, tokens + RING < count, -1)
+    pages = tl.load(kv_slots_ptr + tokens, present, PADDING_PAGE * PAGE) // PAGE
+    places = slots * RING + tl.load(positions_ptr + tokens, present, 0) % RING
+    kept = (later != slots) & (pages != PADDING_PAGE) & (channels < CHANNELS)
+    x = tl.load(x_ptr + tokens * X_STRIDE + channels, kept)
+    tl.store(state_ptr + places * STATE_STRIDE + channels, x, kept)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _keep_inputs(
+    x_ptr, state_ptr, request_indices_ptr, positions_ptr, kv_slots_ptr, count,
+    X_STRIDE: tl.constexpr, STATE_STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
+    RING: tl.constexpr, PAGE: tl.constexpr,
+):  # fmt: skip
+    await_inputs()
+    _keep_tile(
+        x_ptr, state_ptr, request_indices_ptr, positions_ptr, kv_slots_ptr, count,
+        X_STRIDE, STATE_STRIDE, CHANNELS, RING, PAGE,
+    )  # fmt: skip
 
 
 def convolve(
@@ -80,20 +110,21 @@ def convolve(
     count, channels = x.shape
     ring, tokens = state.shape[1], batch.tokens
     out = x.new_empty(count, channels)
-    grid = (count, ceil_div(channels, BLOCK))
+    grid = (ceil_div(channels, TILE_CHANNELS.value), ceil_div(count, TILE_TOKENS.value))
     _convolve[grid](
         x_ptr=x, weight_ptr=weight, state_ptr=state, request_indices_ptr=batch.request_indices,
-        positions_ptr=tokens.positions, snapshots_ptr=batch.snapshots, out_ptr=out,
+        positions_ptr=tokens.positions, snapshots_ptr=batch.snapshots, kv_slots_ptr=tokens.kv_slots,
+        out_ptr=out, count=count,
         X_STRIDE=x.stride(0), STATE_STRIDE=state.stride(1), CHANNELS=channels, TAPS=weight.shape[1],
-        RING=ring, ACTIVATES=activates, BLOCK=BLOCK,
-        **launch_options(overlap=False),
+        RING=ring, ACTIVATES=activates, PAGE=page_size, **launch_options(overlap=True),
     )  # fmt: skip
-    # Saving is a second launch, since a request's first tokens read state that its last replace.
+    if count <= TILE_TOKENS.value:
+        return out
+    # Saving is a second launch, since a request's first tiles read state that its last replaces.
     _keep_inputs[grid](
         x_ptr=x, state_ptr=state, request_indices_ptr=batch.request_indices,
-        positions_ptr=tokens.positions, kv_slots_ptr=tokens.kv_slots,
+        positions_ptr=tokens.positions, kv_slots_ptr=tokens.kv_slots, count=count,
         X_STRIDE=x.stride(0), STATE_STRIDE=state.stride(1), CHANNELS=channels, RING=ring,
-        PAGE=page_size, BLOCK=BLOCK,
-        **launch_options(overlap=False),
+        PAGE=page_size, **launch_options(overlap=True),
     )  # fmt: skip
     return out

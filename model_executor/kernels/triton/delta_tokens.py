@@ -1,13 +1,14 @@
 """The gated delta rule by token, for decoding, verification and short chunks.
 
-One program holds one head's whole state in registers, so a step reads and writes it once. The
-kernel reads only per-token arrays, so a CUDA graph can hold it.
+One program holds some columns of one head's state in registers, so a step reads and writes them
+once. The kernel reads only per-token arrays, so a CUDA graph can hold it.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from distributed.topology import ceil_div
 from model_executor.kernels.interface import DeltaInputs, DeltaState
 from model_executor.kernels.reference import delta_net
 from model_executor.kernels.triton.blocks import block_for
@@ -18,6 +19,8 @@ NO_SNAPSHOT = tl.constexpr(step_plan.NO_SNAPSHOT)
 PADDING_INDEX = tl.constexpr(step_plan.PADDING_INDEX)
 UNIT_EPS = tl.constexpr(delta_net.UNIT_EPS)
 STATE_VALUES_A_WARP = 2048
+# A head's value columns are independent. In programs of this many, some load while others store.
+PROGRAM_COLUMNS = 32
 
 
 @triton.jit
@@ -44,12 +47,14 @@ def _delta_by_token(
     RECORD: tl.constexpr, HEADS: tl.constexpr, SHARING: tl.constexpr, KEY: tl.constexpr,
     VALUE: tl.constexpr, PENDING: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
 ):  # fmt: skip
-    """Run one head over the tokens of the request that starts at this program's token, if any."""
+    """Run BLOCK_VALUE columns of one head over the request that starts at this token, if any."""
     await_inputs()
-    first, head = tl.program_id(0), tl.program_id(1)
+    parts: tl.constexpr = (VALUE + BLOCK_VALUE - 1) // BLOCK_VALUE
+    part, head = tl.program_id(0) % parts, tl.program_id(0) // parts % HEADS
+    first = tl.program_id(0) // (parts * HEADS)
     if listed_ptr is not None:
         first = tl.load(listed_ptr + first)
-    keys, values = tl.arange(0, BLOCK_KEY), tl.arange(0, BLOCK_VALUE)
+    keys, values = tl.arange(0, BLOCK_KEY), part * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     has_key, has_value = keys < KEY, values < VALUE
     slot = tl.load(request_indices_ptr + first)
     if slot == PADDING_INDEX:
@@ -121,7 +126,9 @@ def delta_by_token(
     (_, key_heads, key_dim), (_, heads, value_dim) = inputs.key.shape, inputs.value.shape
     count, listed = (tokens, None) if isinstance(tokens, int) else (len(tokens), tokens)
     block_key, block_value = block_for(key_dim), block_for(value_dim)
-    _delta_by_token[count, heads](
+    if not state.most_pending:  # A head's programs would race for its pending updates.
+        block_value = min(block_value, PROGRAM_COLUMNS)
+    _delta_by_token[(count * heads * ceil_div(value_dim, block_value),)](
         query_ptr=inputs.query, key_ptr=inputs.key, value_ptr=inputs.value,
         strength_ptr=inputs.strength, time_step_ptr=inputs.time_step, log_rate_ptr=inputs.log_rate,
         time_bias_ptr=inputs.time_bias, request_indices_ptr=inputs.request_indices,

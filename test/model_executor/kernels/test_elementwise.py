@@ -145,15 +145,18 @@ def test_an_fp8_cache_is_stored_scaled_and_saturates(bench, latent):
     assert (actual.nan_to_num() != expected.nan_to_num()).sum() < 8
 
 
-@pytest.mark.parametrize(("channels", "activates"), [(24, False), (1100, False), (24, True)])
-def test_convolution_matches_the_reference(bench, channels, activates):
-    # A decode, a new request, a chunk shorter than the taps, a longer one, and padding.
-    rows = [3, 1, 1, 2, 2, 4, 4, 4, 4, 4, 4, 0, 0]
-    positions = [9, 0, 1, 7, 8, 2, 3, 4, 5, 6, 7, 0, 0]
+@pytest.mark.parametrize(
+    ("channels", "activates", "chunk"), [(24, False, 13), (1100, False, 6), (24, True, 13)]
+)
+def test_convolution_matches_the_reference(bench, channels, activates, chunk):
+    # A decode, a new request, a chunk shorter than the taps, a longer one, and padding. With a
+    # chunk of 13 they span two tiles.
+    rows = [3, 1, 1, 2, 2, *[4] * chunk, 0, 0]
+    positions = [9, 0, 1, 7, 8, *range(2, 2 + chunk), 0, 0]
     tokens = Tokens(None, bench.ints(positions), bench.ints([16 * row for row in rows]))
-    snapshots = bench.ints([0, 0, 0, 5, 0, 0, 0, 0, 0, 6, 0, 0, 0])
+    snapshots = bench.ints([0, 0, 0, 5, *[0] * (chunk - 1), 6, 0, 0, 0])
     batch = ForwardBatch([tokens], bench.ints(rows), snapshots, None, None, None, None)
-    x, weight = bench.random(13, channels + 16)[:, 16:], bench.random(channels, 4)
+    x, weight = bench.random(len(rows), channels + 16)[:, 16:], bench.random(channels, 4)
     pool = bench.random(7, 3, channels + 16)
     pool[1] = torch.nan  # What the slot's last owner left must not matter.
     results = []
