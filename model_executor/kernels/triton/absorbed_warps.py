@@ -35,6 +35,7 @@ from model_executor.kernels.triton.absorbed_ring import (
     stage_of,
 )
 from model_executor.kernels.triton.gluon_compat import barrier, reinterpret, tma_load, tma_store
+from model_executor.kernels.triton.lazy_softmax import raise_peak, rescale
 from model_executor.kernels.triton.share_plan import (
     BLOCK_KEYS,
     END_KEY,
@@ -196,9 +197,8 @@ def weigh_items(
                 scores = _score_block(ring, turn, query)
                 if start + BLOCK_KEYS > end_seen:
                     scores = _hide_unseen(scores, start, end_key, end_seen, PIECE)
-                new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+                new_peak, decay = raise_peak(peak, gl.max(scores, 1) * scale)
                 weights = gl.exp2(scores * scale - new_peak[:, None])
-                decay = gl.exp2(peak - new_peak)
                 peak, total = new_peak, total * decay + gl.sum(weights, 1)
                 stage = stage_of(turn)
                 barrier()  # Every warp has read the rotary columns.
@@ -234,7 +234,7 @@ def mix_items(ring, share, out, partials, HEADS: gl.constexpr, SIDE: gl.constexp
                 free_place(ring, turn, SIDE)
                 turn += 1
                 await_turn(ring.weighed, turn)
-                mixed *= ring.decays.index(stage_of(turn)).load(BY_ROW)[:, None]
+                mixed = rescale(mixed, ring.decays.index(stage_of(turn)).load(BY_ROW))
                 # The right half waits, to keep the tensor cores busy during the next softmax. The
                 # left half cannot: its place is needed a turn sooner.
                 if SIDE == RIGHT:

@@ -20,20 +20,9 @@ from model_executor.kernels.triton.fp8_tilings import (
     plain_tiling,
     suits_hopper_gemm,
 )
-from model_executor.kernels.triton.launching import await_inputs, launch_options
+from model_executor.kernels.triton.launching import await_inputs, launch_options, prefetch
 
 SUM_BLOCK = 512
-
-
-@triton.jit
-def _prefetch(pointers, BYTES: tl.constexpr):
-    """Start fetching BYTES from each pointer into L2. A hint may come before `await_inputs`."""
-    if tl.target_info.cuda_capability_geq(9, 0):
-        sizes = tl.full(pointers.shape, BYTES, tl.int32)
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-            "=r,l,r", [pointers.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["row_count", "scale_stride"])
@@ -55,7 +44,7 @@ def _fp8_gemm(
         starts = (tile * BLOCK_OUT + halves // 2) % OUTPUTS * INPUTS + split * groups * GROUP
         size: tl.constexpr = PREFETCH * GROUP // 2
         if tl.program_id(0) == 0:
-            _prefetch(matrix_ptr + starts + halves % 2 * size, size)
+            prefetch(matrix_ptr + starts + halves % 2 * size, size)
     await_inputs()
     result = multiply_tile(
         x_ptr, x_scales_ptr, scale_stride, rows, present, matrix_ptr, scales_ptr, None, tile,

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from model_executor.kernels.reference.latent_prefill import KEY_BLOCK, TILE_TOKENS
+from model_executor.kernels.triton.lazy_softmax import raise_peak, rescale
 from model_executor.kernels.triton.softmax import NO_SCORE
 
 NOPE, ROPE, VALUE = gl.constexpr(128), gl.constexpr(64), gl.constexpr(128)
@@ -102,8 +103,7 @@ def _weigh(scores, peak, total, scale, last_visible, needs_mask):
         columns = gl.arange(0, KEYS, BY_COLUMN)[None, :]
         visible = (columns & (KEYS - 7)) <= last_visible[:, None] - (columns & 6)
         scores = gl.where(visible, scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    decay = gl.exp2(peak - new_peak)
+    new_peak, decay = raise_peak(peak, gl.max(scores, 1) * scale)
     weights = gl.exp2(scores * scale - new_peak[:, None])
     return weights, new_peak, total * decay + gl.sum(weights, 1), decay
 
@@ -156,7 +156,7 @@ def _attend(buffers, turn, key_count, diagonal, scale, HALF: gl.constexpr):
         weighted, operand = warpgroup_mma_wait(0, deps=[pending_sum, operand])
         _release(buffers.value_ring, turn)
         packed = _pack(weights, buffers)
-        weighted *= decay[:, None]
+        weighted = rescale(weighted, decay)
         turn += 1
     mbarrier.arrive(buffers.query_ring.free.index(HALF))
     pending_sum, operand = _start_weighted_sum(packed, weighted, buffers, turn)

@@ -25,3 +25,14 @@ def await_inputs():
     if tl.target_info.cuda_capability_geq(9, 0):
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers, BYTES: tl.constexpr):
+    """Start fetching BYTES from each pointer into L2. A hint may come before `await_inputs`."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        sizes = tl.full(pointers.shape, BYTES, tl.int32)
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+            "=r,l,r", [pointers.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

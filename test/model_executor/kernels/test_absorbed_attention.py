@@ -98,6 +98,16 @@ def test_absorbed_attention_matches_the_reference(bench, heads, page_size, reque
 
 @pytest.mark.gpu
 @on_hopper
+@pytest.mark.parametrize("bench", [torch.bfloat16, torch.float16], indirect=True)
+def test_scores_far_above_the_earlier_ones_rescale_the_sum(bench):
+    step = Step(bench, [(600, 1)] * 132, 1)
+    step.cache.keys[::9, 0, 3, 512:] *= 16
+    step.attend(bench.triton, step.out)
+    step.check()
+
+
+@pytest.mark.gpu
+@on_hopper
 @pytest.mark.parametrize("bench", [torch.bfloat16], indirect=True)
 @pytest.mark.parametrize(("requests", "width"), [(VERIFY, 4), (EXTEND, 32)])
 def test_a_graph_follows_the_lengths_on_the_device(bench, requests, width):

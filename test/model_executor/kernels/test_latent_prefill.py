@@ -72,6 +72,13 @@ def test_a_ragged_prefill_with_many_more_tiles_than_multiprocessors(bench, max_k
     bench.assert_close(prefill.attend(bench.triton, max_keys), prefill.expected())
 
 
+@pytest.mark.gpu
+def test_scores_far_above_the_earlier_ones_rescale_the_sum(bench):
+    prefill = Prefill(bench, [(900, 200)], heads=2)
+    prefill.key_rope[:, 50::150] *= 12
+    bench.assert_close(prefill.attend(bench.triton, 8192), prefill.expected())
+
+
 def test_a_request_that_overflowed_does_not_affect_its_neighbours(bench):
     prefill = Prefill(bench, [(0, 5), (0, 5), (0, 5)], heads=2)
     prefill.expanded[1] = prefill.key_rope[1] = prefill.query[8:13] = torch.nan
