@@ -20,7 +20,6 @@ from model_executor.planning.config import ExecutorConfig
 from model_executor.planning.slot_counts import fit_slot_state, snapshot_warning
 from model_executor.planning.splitting import nearest_workable
 from model_executor.specs.attention import LatentAttentionSpec
-from model_executor.specs.delta_net import DeltaNetSpec
 from model_executor.startup.fused_all_reduce import with_fused_all_reduce
 from model_executor.startup.gpu_memory import gpu_bytes, release_stack_reserve
 from model_executor.startup.host_memory import host_memory_bytes
@@ -31,7 +30,7 @@ logger = logging.getLogger(__name__)
 # What the kernels' smallest tiles need.
 LEAST_CAPABILITY = (8, 0)
 LEAST_SHARED_KIB = 99
-FLOAT32_SHARED_KIB = {LatentAttentionSpec: ("MLA", 113), DeltaNetSpec: ("a delta net", 112)}
+FLOAT32_SHARED_KIB = {LatentAttentionSpec: ("MLA", 113)}
 
 
 class RankContext(NamedTuple):

@@ -76,6 +76,7 @@ def save_two_layers(shape, folder):
 
 
 def assert_within_twice_the_error(shape, folder, exact, rival, **flags):
+    """Checks each path's small sample, and returns our median and theirs over all the paths."""
     batches = {
         "one graph": [100],
         "a few rows": [9] * 8,
@@ -84,6 +85,7 @@ def assert_within_twice_the_error(shape, folder, exact, rival, **flags):
         "eager": [3000, 1700],
     }
     flags |= {"cuda_graph_bs": [1, 8, 64, 128], "log_level": "warning", **LIMITS}
+    errors = []
     with Engine(folder, **flags) as engine:
         for seed, (path, lengths) in enumerate(batches.items()):
             prompts = random_prompts(*lengths, seed=seed)
@@ -92,13 +94,18 @@ def assert_within_twice_the_error(shape, folder, exact, rival, **flags):
             print(f"{shape}, {path}: median {ours.median():.4f}, theirs {theirs.median():.4f}")
             assert ours.median() <= 2 * theirs.median()
             assert ours.quantile(0.9) <= 2 * theirs.quantile(0.9)
+            errors.append(torch.stack([ours, theirs]))
         assert all(plan["replays"] for plan in engine.server_info()["capture_plans"])
+    ours, theirs = torch.cat(errors, dim=1).median(dim=1).values
+    print(f"{shape}, every path: median {ours:.4f}, theirs {theirs:.4f}")
+    return ours, theirs
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_bf16_is_as_accurate_as_transformers_on_every_path(shape, tmp_path):
     half = save_two_layers(shape, tmp_path)
-    assert_within_twice_the_error(shape, tmp_path, copy.deepcopy(half).float(), half)
+    ours, theirs = assert_within_twice_the_error(shape, tmp_path, copy.deepcopy(half).float(), half)
+    assert ours <= theirs
 
 
 @pytest.mark.parametrize("shape", [*BENCHMARKED, "MiniMaxAI--MiniMax-M2.7"])

@@ -33,6 +33,12 @@ QUERY_GAIN, KEY_GAIN, CHANGE_GAIN, BLOCK_DECAY, GAIN_KINDS = map(tl.constexpr, r
 
 
 @triton.jit
+def _dot(left, right, total=None):
+    """Float32 tiles take three TF32 products. Exact ones of this size take minutes to compile."""
+    return tl.dot(left, right, total, input_precision="tf32x3")
+
+
+@triton.jit
 def _invert(below, SIZE: tl.constexpr, PRECISION: tl.constexpr):
     """The inverse of I + `below`, which is zero from the diagonal up.
 
@@ -78,9 +84,9 @@ def _solve_blocks(
     decays = tl.exp(tl.where(is_causal, summed[:, None] - summed[None, :], float("-inf")))
     decays *= key_scale[None, :]
 
-    below = tl.dot(key, tl.trans(key), input_precision="ieee") * decays
+    below = _dot(key, tl.trans(key)) * decays
     below = tl.where(rows[:, None] > rows[None, :], below * (weight * key_scale)[:, None], 0.0)
-    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * decays * query_scale[:, None]
+    scores = _dot(query, tl.trans(key)) * decays * query_scale[:, None]
     cells = (tokens[:, None] * HEADS + head) * SIZE + rows[None, :]
     tl.store(
         solver_ptr + cells, _invert(below, SIZE, PRECISION) * weight[None, :], present[:, None]
@@ -131,18 +137,14 @@ def _scan_blocks(
         gains = gains_ptr + by_head * GAIN_KINDS
 
         rounded = matrix.to(dtype)
-        recalled = tl.dot(key, rounded, input_precision="ieee") * tl.load(
-            gains + KEY_GAIN, present, 0.0
-        )
-        changes = tl.dot(solver, (value - recalled).to(dtype), input_precision="ieee")
-        result = tl.dot(query, rounded, input_precision="ieee") * tl.load(
-            gains + QUERY_GAIN, present, 0.0
-        )
-        result = tl.dot(scores, changes.to(dtype), result, input_precision="ieee")
+        recalled = _dot(key, rounded) * tl.load(gains + KEY_GAIN, present, 0.0)
+        changes = _dot(solver, (value - recalled).to(dtype))
+        result = _dot(query, rounded) * tl.load(gains + QUERY_GAIN, present, 0.0)
+        result = _dot(scores, changes.to(dtype), result)
         tl.store(out_ptr + by_head * VALUE + values, result, has_value)
         changes *= tl.load(gains + CHANGE_GAIN, present, 0.0)
         matrix *= tl.load(gains_ptr + (start * HEADS + head) * GAIN_KINDS + BLOCK_DECAY)
-        matrix = tl.dot(tl.trans(key), changes.to(dtype), matrix, input_precision="ieee")
+        matrix = _dot(tl.trans(key), changes.to(dtype), matrix)
 
         snapshot = tl.load(snapshots_ptr + start + length - 1).to(tl.int64)
         if snapshot != NO_SNAPSHOT:
@@ -169,7 +171,8 @@ def delta_by_block(
         solver_ptr=solver, scores_ptr=scores, gains_ptr=gains,
         QKV_STRIDE=inputs.row_size, GATE_STRIDE=2 * heads, HEADS=heads,
         SHARING=heads // key_heads, KEY=key_dim, BLOCK_KEY=block_key, SIZE=BLOCK_TOKENS,
-        PRECISION="ieee" if is_exact else "tf32",
+        # One TF32 product is finer than bfloat16, but coarser than float16, since it truncates.
+        PRECISION="tf32" if out.dtype == torch.bfloat16 else "tf32x3",
         num_warps=4, **launch_options(overlap=False),
     )  # fmt: skip
     stages = 2 if current_gpu().shared_memory >= LARGE_TILE_BYTES and not is_exact else 1

@@ -66,6 +66,7 @@ def all_cases(gpu):
         yield "FP8 MLA heads", partial(workloads.mla_fp8_heads, USUAL)
     yield "float32 attention", partial(workloads.attention, USUAL, 256, 32, dtype=torch.float32)
     yield "float32 MLA decode", partial(workloads.mla_decode, USUAL, 128, dtype=torch.float32)
+    yield "float32 delta net", partial(workloads.delta_net, USUAL, dtype=torch.float32)
     yield "float32 experts", partial(workloads.experts, USUAL, 4096, dtype=torch.float32)
 
 

@@ -59,7 +59,6 @@ def test_an_h100_keeps_the_expert_stages_that_were_measured(load, item_size, sta
     [
         (T4, "qwen3-0.6b", {}, r"GPU 0, Tesla T4, .* capability 7\.5 and 64 KiB"),
         (L40S, "deepseek-v2-lite", {"dtype": "float32"}, "MLA in float32 .* NVIDIA L40S, has 99"),
-        (L40S, "qwen3-next-12", {"dtype": "float32"}, "a delta net in float32 .* has 99"),
     ],
 )
 def test_a_gpu_that_cannot_serve_is_refused_by_name(monkeypatch, gpu, model, flags, refusal):
