@@ -40,3 +40,12 @@ def watch_peak_memory() -> Iterator[PeakMemory]:
         rows = [line.strip().split(", ", 2) for line in samples if line.count(", ") >= 2]
     if readings := [(int(used) / int(total), name) for used, total, name in rows if used.isdigit()]:
         peak.fraction, peak.gpu = max(readings)
+
+
+def used_gib() -> float:
+    """The memory in use now, over all GPUs. It is 0 on a machine with none."""
+    if shutil.which(QUERY[0]) is None:
+        return 0
+    rows = subprocess.run(QUERY[:-1], capture_output=True, text=True, check=True).stdout
+    readings = (row.partition(",")[0] for row in rows.splitlines())
+    return sum(int(used) for used in readings if used.isdigit()) / 1024

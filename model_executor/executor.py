@@ -11,6 +11,7 @@ from distributed.collectives import ProcessGroups
 from graph_runner.breaks import CaptureBackend
 from graph_runner.plan import RunnerCounters
 from model_executor.layers.decoder import Decoder
+from model_executor.layers.experts import Experts
 from model_executor.passes.canvas import read_canvas
 from model_executor.passes.decode_pass import DecodePass, Forward
 from model_executor.passes.hooks import PassHooks
@@ -26,6 +27,7 @@ from model_executor.speculative.registry import DRAFTERS
 from model_executor.state.host_pool import HostPool
 from model_executor.state.kv_cache import allocate_caches
 from model_executor.state.request_table import RequestTable
+from model_executor.state.routed_experts import RoutedExperts
 from scheduler.footprint import token_pages
 from scheduler.step_plan import StepPlan
 
@@ -57,6 +59,7 @@ class Executor:
             )
         ]
         self._target = self.models[0]
+        self.routed_experts: RoutedExperts | None = None
         self._fuses_all_reduce = groups.fused_all_reduce is not None
 
         runners = config.target_runners()
@@ -104,6 +107,11 @@ class Executor:
         )
         for model, own in zip(self.models, caches, strict=True):
             model.caches = own
+        if self.config.returns_routed_experts:
+            self.routed_experts = RoutedExperts(self.table, *self.config.routed_experts_shape)
+            for layer, block in enumerate(target.decoder.blocks[1::2]):
+                if isinstance(block, Experts):
+                    block.chosen = self.routed_experts.ids[:, layer]
 
     def run(
         self,
@@ -137,6 +145,8 @@ class Executor:
         if result and sampled:
             count = decode_rows + sum(chunk.samples for chunk in plan.chunks)
             result.add(sampled.token_ids[:count], sampled.logits)
+        if result and self.routed_experts and plan.expert_reads:
+            result.add_routed_experts(self.routed_experts, plan.expert_reads)
         if sampled and plan.chunks:
             self._score_prompts(plan, sampled.hidden[decode_rows:], result)
         if self._drafter:

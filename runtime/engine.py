@@ -7,6 +7,7 @@ from typing import Any, Self
 from distributed.errors import StartupError
 from runtime.api import profiling
 from runtime.api.python_calls import SUBMITTED, as_body, generate_body, run_generate
+from runtime.engine_training import TrainingMethods
 from runtime.flags.foreign import log_ignored
 from runtime.flags.parser import flags_from_keywords
 from runtime.frontend.front_end import FrontEnd
@@ -18,7 +19,7 @@ SamplingParams = dict[str, Any] | list[dict[str, Any]] | None
 UNLIMITED_QUEUE = 2**31 - 1
 
 
-class Engine:
+class Engine(TrainingMethods):
     """Starts the ranks and serves requests from any thread. Use it as a context manager.
 
     Keywords are the server's flags: `tp_size=2` is `--tp-size 2`. A start that fails raises

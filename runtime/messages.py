@@ -6,6 +6,7 @@ from distributed.agreement import BatchCounts
 from distributed.tcp_link import Outage
 from graph_runner.plan import CapturePlan, RunnerCounters
 from model_executor.planning.config import ExecutorConfig
+from model_executor.updates.commands import Command
 from scheduler.config import SchedulerConfig
 from scheduler.requests import Progress, RequestSpec
 from scheduler.scheduler import SchedulerLoad
@@ -87,6 +88,25 @@ class GetStatus(Message):
     flush_cache: bool
 
 
+class Hold(Message):
+    """A leader plans no step until `GoOn`. It answers with its `Status` once none is in flight.
+
+    It still serves other groups' steps, so no rank runs any once every leader has answered.
+    """
+
+    retracts: bool  # Its running requests give their pages back, and wait.
+
+
+class GoOn(Message):
+    pass
+
+
+class Change(Message):
+    """To held leaders, who pass it to their followers. Every rank answers `Changed`."""
+
+    command: Command
+
+
 class RunStep(Message):
     """A leader tells its followers what to run in the next step."""
 
@@ -101,7 +121,7 @@ class StepMasks(Message):
     bits: bytes
 
 
-ToLeader = Submit | Vocabulary | Abort | GetStatus
+ToLeader = Submit | Vocabulary | Abort | GetStatus | Hold | GoOn | Change
 ToRank = Setup | Fetched | ToLeader | Compiled | Profile | RunStep | StepMasks
 
 
@@ -159,6 +179,12 @@ class Profiled(Message):
     error: str | None
 
 
+class Changed(Message):
+    rank: int
+    error: str | None  # It is empty if the command failed only on other ranks.
+    problem: str | None  # Why the rank cannot generate now, if it cannot.
+
+
 class Status(Message):
     group: int
     load: SchedulerLoad
@@ -167,4 +193,4 @@ class Status(Message):
 
 
 Output = Admitted | NewTokens | GrammarFailed
-ToFrontEnd = Hello | Fetched | Ready | Heartbeat | Failed | Output | Profiled | Status
+ToFrontEnd = Hello | Fetched | Ready | Heartbeat | Failed | Output | Profiled | Changed | Status

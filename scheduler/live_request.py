@@ -3,11 +3,11 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from scheduler.cache.prefix_key import PrefixKey
+from scheduler.cache.prefix_key import PrefixKey, Salt
 from scheduler.cache.radix_cache import Match
 from scheduler.config import SchedulerConfig
 from scheduler.requests import LogitAdjustments, RequestSpec, TokenLogprobs
-from scheduler.step_plan import PADDING_INDEX, Admission, Scoring
+from scheduler.step_plan import PADDING_INDEX, Admission, ExpertRead, Scoring
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +30,7 @@ class Request:
     max_length: int
     is_deferred: bool  # Its tokens are drawn after a step's graph, rather than in it.
     unscored: range  # Prompt positions whose logprobs no plan has asked for yet.
+    experts_from: int | None  # The first position whose routed experts it has yet to report.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     turn: int = 0  # Numbers requests from 1, as each becomes the first of its call to wait.
     request_index: int = PADDING_INDEX
@@ -61,6 +62,7 @@ class Request:
             max_length=length + spec.max_new_tokens,
             is_deferred=spec.adjustments is not None or spec.grammar is not None,
             unscored=range(first_scored or length, length),
+            experts_from=spec.experts_from,
         )
 
     @property
@@ -76,6 +78,12 @@ class Request:
     def tokens_to_prefill(self) -> int:
         """What is left of a running request's prefill."""
         return self.prefill_end - self.prefilled
+
+    def enter_epoch(self, epoch: Salt) -> None:
+        """From now on, this waiting request shares prefixes only within `epoch`."""
+        if (salt := (*self.spec.salt, *epoch)) != self.key.salt:
+            self.key = PrefixKey(self.token_ids, self.key.page_size, self.key.lookahead, salt)
+            self.match = Match()
 
     def start(self, request_index: int, cached_tokens: int) -> None:
         """Take a request index, to prefill whatever follows the cached tokens."""
@@ -121,6 +129,15 @@ class Request:
         next_ids = self.token_ids[scored.start : scored.stop]
         return Scoring(scored.start - 1 - start, next_ids, self.spec.logprobs)
 
+    def expert_read(self, is_decoding: bool, rows_per_request: int) -> ExpertRead:
+        """The positions that precede any token which the step being planned may sample."""
+        assert self.experts_from is not None
+        known = len(self.token_ids)
+        if not is_decoding:
+            return ExpertRead(self.request_index, self.experts_from, known)
+        longest = min(known + self.unconfirmed * rows_per_request, self.max_length)
+        return ExpertRead(self.request_index, known - 1, longest - 1)
+
     def cacheable_length(self, unread_tail: int) -> int:
         """How many of its first tokens have KV that another request may reuse."""
         # A canvas's KV depends on later tokens, so only the prompt before it is kept.
@@ -136,6 +153,8 @@ class Outputs(list[tuple[Request, range]]):
     def __init__(self) -> None:
         # The requests whose prompts the step scores, each with its number of logprobs.
         self.scored: list[tuple[Request, int]] = []
+        # The requests whose routed experts it reads, each with the first position that is read.
+        self.expert_starts: dict[Request, int] = {}
 
     def add(self, request: Request, count: int) -> None:
         start = self[-1][1].stop if self else 0

@@ -58,6 +58,7 @@ class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     call_id: int | None = None  # Shared by a call's requests. None makes it a call by itself.
     priority: int = 0  # A higher one goes first. A call's requests all have the same.
     salt: Salt = ()
+    experts_from: int | None = None  # The first position whose routed experts are wanted.
 
     def choice(self, index: int) -> "RequestSpec":
         """The request for one of a prompt's `n` choices. All of them share `prompt_ids`."""
@@ -84,3 +85,4 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     place_in_round: int | None  # Its index among one verification's tokens. None without a draft.
     prompt_logprobs: list[TokenLogprobs] | None = None  # Sent with the first token only.
     host_tokens: int = 0  # How many of `cached_tokens` came from the host tier.
+    routed_experts: bytes = b""  # Of the positions before this token that no progress has covered.

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import count
 
+from scheduler.cache.prefix_key import Salt
 from scheduler.config import SchedulerConfig
 from scheduler.live_request import Call, Request
 from scheduler.requests import RequestSpec
@@ -39,6 +40,8 @@ class Roster:
         self._free_indices = list(range(config.max_running_requests, PADDING_INDEX, -1))
         self._calls: dict[int, Call] = {}
         self._turns = count(1)
+        self._epochs = count(1)
+        self._epoch: Salt = ()
         self._in_order: list[Entry] = []
         self._by_size: list[Entry] = []
         self._entries: dict[Call, tuple[Entry, Entry]] = {}  # Each call's entries in both lists.
@@ -65,7 +68,14 @@ class Roster:
         if (call := self._calls.get(call_id)) is None:
             call = self._calls[call_id] = Call(call_id, spec.priority)
         self.waiting[spec.id] = call.waiting[spec.id] = Request.of(spec, call, self._config)
+        self.waiting[spec.id].enter_epoch(self._epoch)
         self._mark_changed(call)
+
+    def begin_epoch(self) -> None:
+        """No request that starts later shares a prefix with one that is running now."""
+        self._epoch = (next(self._epochs),)
+        for request in self.waiting.values():
+            request.enter_epoch(self._epoch)
 
     def start(self, request: Request, cached_tokens: int) -> None:
         """Give a waiting request a request index."""
@@ -81,6 +91,7 @@ class Roster:
         call, request_id = request.call, request.spec.id
         self._free_index(request)
         self.waiting[request_id] = call.waiting[request_id] = request
+        request.enter_epoch(self._epoch)
         call.waiting.move_to_end(request_id, last=False)
         self._mark_changed(call)
 

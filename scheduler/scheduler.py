@@ -91,6 +91,16 @@ class Scheduler:
 
     def flush_cache(self) -> None:
         self._cache.flush()
+        if self._roster.running:  # Their pages are still in the cache, and they will add more.
+            self._roster.begin_epoch()
+
+    def retract_all(self) -> None:
+        """Preempt every running request, and flush, so that each is computed anew."""
+        step = StepBuilder(self._config, self._roster, self._cache)
+        for request in reversed([*self._roster.running.values()]):
+            step.preempt(request)
+        self._preemptions += step.preemptions
+        self.flush_cache()
 
     def note_copied(self, batch: int) -> None:
         """Note that the host tier's copies have finished, up to this batch."""
@@ -133,6 +143,7 @@ class Scheduler:
         progress, outputs, scores = [], self._outputs.popleft(), iter(result.prompt_logprobs)
         for request, count in outputs.scored:
             request.prompt_logprobs += islice(scores, count)
+        experts = dict(zip(outputs.expert_starts, result.routed_experts, strict=True))
         for request, indices in outputs:
             request.unconfirmed -= 1
             verified = len(indices) > 1 and not request.spec.canvas
@@ -144,6 +155,10 @@ class Scheduler:
                 progress.append(
                     self._accept_token(request, token_id, result.logprobs.get(index), place)
                 )
+                if (first := request.experts_from) is not None:
+                    start, end = outputs.expert_starts[request], len(request.token_ids) - 1
+                    rows = experts[request][first - start : end - start]
+                    progress[-1].routed_experts, request.experts_from = rows.tobytes(), end
         self._generated_tokens += len(progress)
         return progress
 

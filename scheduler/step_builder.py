@@ -104,6 +104,12 @@ class StepBuilder:
             if request.spec.logprobs is not None:
                 wanted = indices[: request.spec.max_new_tokens]
                 plan.logprobs |= dict.fromkeys(wanted, request.spec.logprobs)
+            if request.experts_from is not None:
+                read = request.expert_read(
+                    request not in self._chunks, self._config.rows_per_request
+                )
+                plan.expert_reads.append(read)
+                outputs.expert_starts[request] = read.start
             if request.is_deferred:
                 grammar = None if request.spec.grammar is None else request.spec.id
                 plan.deferrals.append(

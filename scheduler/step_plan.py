@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -88,6 +88,14 @@ class Deferral(msgspec.Struct, frozen=True, array_like=True):
     grammar: int | None  # The request's id if it has a grammar, which finds its matcher.
 
 
+class ExpertRead(msgspec.Struct, frozen=True, array_like=True):
+    """Asks for the routed experts of a request's positions, as they are after the step."""
+
+    request_index: int
+    start: int
+    end: int
+
+
 class PrefillChunk(msgspec.Struct, frozen=True, array_like=True):
     request_index: int
     start: int  # The position of its first token.
@@ -116,6 +124,7 @@ class StepPlan(msgspec.Struct, array_like=True):
     page_runs: list[PageRun] = []
     copies: CopyBatch | None = None
     awaited_batch: int = 0  # The step runs after the copies of all batches up to this one.
+    expert_reads: list[ExpertRead] = []
 
     @property
     def counts(self) -> BatchCounts:
@@ -130,3 +139,4 @@ class StepResult(NamedTuple):
     token_ids: list[int]
     logprobs: dict[int, TokenLogprobs]
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # For each chunk's `scoring`, in turn.
+    routed_experts: Sequence[Any] = ()  # For each of `expert_reads`, an array by position.

@@ -229,6 +229,7 @@ class Kernels:
     mix_experts: Callable[
         [Tensor, Tensor, Tensor, Routing, ExpertWeights, Tensor | None, Tensor], None
     ]
+    choose_experts: Callable[[Tensor, Tensor, Routing, Tensor | None], tuple[Tensor, Tensor]]
     pack_routed: Callable[[Tensor, Tensor, Tensor, Routing, ExpertWeights], Tensor]
     mix_routed: Callable[[Tensor, int, Routing, ExpertWeights, Tensor | None, Tensor], None]
     # Mixers.

@@ -58,12 +58,13 @@ class Decoder:
         self.placement = placement
         self.weights = weights
         self.kernels: Kernels = weights.kernels
-        self.slot_states = SlotStates(
-            spec.slot_states(placement, limits.draft_steps),
-            limits.snapshot_slots.stop,
-            weights.dtype,
-            weights.device,
-        )
+        with weights.state_region.placing():
+            self.slot_states = SlotStates(
+                spec.slot_states(placement, limits.draft_steps),
+                limits.snapshot_slots.stop,
+                weights.dtype,
+                weights.device,
+            )
         self._limits = limits
         self._rotary = [
             RotaryTables.build(rope, limits.context_length, weights.device) for rope in spec.ropes

@@ -34,6 +34,9 @@ class Dispatcher(Protocol):
     def combine(self, result: Tensor, routed: Routed) -> LayerOutput:
         """`result` is this rank's experts' part of the output for `routed`."""
 
+    def group_rows(self, routed: Tensor, batch: ForwardBatch) -> Tensor:
+        """A row for each of the group's tokens, from one for each row that `router` was given."""
+
 
 class GatherThenRoute:
     """Every rank gets all rows and routes them all, which is best when they are its own anyway."""
@@ -44,6 +47,11 @@ class GatherThenRoute:
 
     def combine(self, result: Tensor, routed: Routed) -> LayerOutput:
         return LayerOutput(result, ReduceOver.WORLD)
+
+    def group_rows(self, routed: Tensor, batch: ForwardBatch) -> Tensor:
+        exchange = batch.exchange
+        start = sum(exchange.shape.padded_rows[: exchange.group_index])
+        return routed[start : start + exchange.group_rows]
 
 
 @dataclass(frozen=True)
@@ -64,3 +72,7 @@ class RouteThenGather:
 
     def combine(self, result: Tensor, routed: Routed) -> LayerOutput:
         return LayerOutput(result, ReduceOver.WORLD)
+
+    def group_rows(self, routed: Tensor, batch: ForwardBatch) -> Tensor:
+        exchange = batch.exchange
+        return exchange.groups.attention.all_gather(routed) if exchange.scattered else routed

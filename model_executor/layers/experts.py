@@ -8,7 +8,13 @@ from torch import Tensor
 from distributed.row_exchange import LayerOutput
 from model_executor.batch import ForwardBatch
 from model_executor.layers.context import BlockContext
-from model_executor.layers.dispatch import Dispatcher, GatherThenRoute, Routed, RouteThenGather
+from model_executor.layers.dispatch import (
+    Dispatcher,
+    GatherThenRoute,
+    Routed,
+    Router,
+    RouteThenGather,
+)
 from model_executor.layers.mlp import MlpShard
 from model_executor.specs.experts import SHARED_EXPERTS, ExpertsSpec
 from model_executor.specs.mlp import MlpNames
@@ -47,6 +53,11 @@ class Experts:
             choice = ExpertChoice(spec.routing, spec.scored, first, bias, *after_sums)
             return gate_up.experts(down, choice)
 
+        # [KV slots, top_k]. If the executor sets it, each token's routed experts are kept there.
+        self.chosen: Tensor | None = None
+        self._choose = context.kernels.choose_experts
+        self._routing, self._choice_bias = spec.routing, bias
+
         self._banks = [bank(context.placement.experts.span(spec.count).start, spec.names)]
         if spec.weighted_shared:
             self._banks.insert(0, bank(spec.count, SHARED_EXPERTS))
@@ -62,11 +73,28 @@ class Experts:
             self._split_shared = self._shared_mlp(spec, context)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> LayerOutput:
-        routed = self._dispatcher.dispatch(x, self._route, batch)
+        routed = self._dispatch(x, self._route, batch)
         output = self._dispatcher.combine(self._compute(routed), routed)
         if self._whole_shared:
             output = output._replace(local=self._scaled(self._whole_shared(x)))
         return output
+
+    def _dispatch(self, x: Tensor, router: Router, batch: ForwardBatch) -> Routed:
+        def recording(rows: Tensor) -> Tensor:
+            logits = router(rows)
+            if self.chosen is not None and batch.exchange.group_rows:
+                self._record(logits, self.chosen, batch)
+            return logits
+
+        return self._dispatcher.dispatch(x, recording, batch)
+
+    def _record(self, logits: Tensor, chosen: Tensor, batch: ForwardBatch) -> None:
+        """The experts' kernels keep only their own rank's choices, so this routes once more."""
+        is_real = batch.is_real.new_ones(len(logits))
+        ids, _ = self._choose(logits, is_real, self._routing, self._choice_bias)
+        routed = ids[:, -chosen.shape[1] :].contiguous()  # Weighted shared experts come first.
+        own = self._dispatcher.group_rows(routed, batch)
+        chosen.index_copy_(0, batch.tokens.kv_slots.long(), own.to(chosen.dtype))
 
     def _shared_mlp(self, spec: ExpertsSpec, context: BlockContext) -> Callable[[Tensor], Tensor]:
         return MlpShard(spec.shared_names, spec.activation, context)

@@ -53,7 +53,7 @@ class GemmaExperts(Experts):
         assert batch.residual is not None
         reduce = batch.exchange.reduce
         dense = self._dense_norm(reduce(self._dense(x, batch)))
-        routed = self._dispatcher.dispatch(self._plain_norm(batch.residual), self._route, batch)
+        routed = self._dispatch(self._plain_norm(batch.residual), self._route, batch)
         routed.rows.mul_(self._input_weight)
         mixed = reduce(self._dispatcher.combine(self._compute(routed), routed))
         return LayerOutput(dense.add_(self._experts_norm(mixed)), ReduceOver.NONE)

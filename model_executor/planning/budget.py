@@ -1,5 +1,7 @@
 """A rank's memory budget. The planner estimates the amounts that a running rank measures."""
 
+import math
+
 import msgspec
 
 from model_executor.planning.config import ExecutorConfig
@@ -10,6 +12,7 @@ MIB = 2**20
 # Logprobs and deferred draws copy at most this many rows of the logits at a time.
 COPIED_ROWS = 128
 HISTORY_BYTES = 4  # The KV pool keeps each token's id beside its keys and values.
+EXPERT_ID_BYTES = 2
 PEAK_FRACTION = 0.9  # The share of a GPU that its ranks may use, with everything counted.
 MARGIN_BYTES = 80 * MIB  # Left free for kernels that load later, and for fragmentation.
 STAGING_BYTES = 32 * MIB  # Copies to and from the host tier pass through a buffer of this size.
@@ -44,6 +47,11 @@ def kv_bytes_per_token(config: ExecutorConfig, rank: int) -> int:
     return layout.width * config.limits.kv_tables * config.cache_item_size
 
 
+def history_bytes_per_token(config: ExecutorConfig) -> int:
+    """A token's id, and its routed experts if they are kept."""
+    return HISTORY_BYTES + EXPERT_ID_BYTES * math.prod(config.routed_experts_shape)
+
+
 def state_slot_bytes(config: ExecutorConfig, rank: int) -> int:
     """For one request, or one snapshot."""
     placed = ((model.spec, model.placement(config.topology, rank)) for model in config.models)
@@ -56,7 +64,9 @@ def state_slot_bytes(config: ExecutorConfig, rank: int) -> int:
 def staging_bytes(config: ExecutorConfig, rank: int) -> int:
     if config.host_tier is None:
         return 0
-    page_bytes = (kv_bytes_per_token(config, rank) + HISTORY_BYTES) * config.limits.page_size
+    page_bytes = (
+        kv_bytes_per_token(config, rank) + history_bytes_per_token(config)
+    ) * config.limits.page_size
     return max(STAGING_BYTES, page_bytes, state_slot_bytes(config, rank))
 
 
@@ -80,7 +90,7 @@ def bytes_needed_later(config: ExecutorConfig, rank: int) -> int:
 
 def pages_in(config: ExecutorConfig, rank: int, pool_bytes: int) -> int:
     page_size = config.limits.page_size
-    history_bytes = HISTORY_BYTES * token_pages(config.limits, page_count=1)
+    history_bytes = history_bytes_per_token(config) * token_pages(config.limits, page_count=1)
     page_bytes = (kv_bytes_per_token(config, rank) + history_bytes) * page_size
     pages = pool_bytes // page_bytes - 1  # One page is the padding page.
     if config.max_total_tokens is not None:

@@ -9,6 +9,7 @@ from distributed.errors import StartupError
 from distributed.topology import Topology, round_up
 from graph_runner.plan import CapturePlan, GraphConfig, row_alignment
 from model_executor.planning.runners import ModelConfig, RunnerSpec, TargetRunners
+from model_executor.specs.experts import ExpertsSpec
 from model_executor.speculative.kinds import Draft
 from scheduler.config import SchedulerConfig, WritePolicy
 
@@ -36,6 +37,9 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     fp8_cache: bool
     custom_all_reduce: bool
     watchdog_timeout: float
+    returns_routed_experts: bool = False
+    releases_memory: bool = False
+    keeps_released_weights: bool = False  # They wait in host memory.
     fixes_running_requests: bool = (
         False  # If not, slot state that does not fit may lower the limit.
     )
@@ -46,6 +50,14 @@ class ExecutorConfig(msgspec.Struct, frozen=True):
     @property
     def models(self) -> list[ModelConfig]:
         return [self.target] if self.draft is None else [self.target, self.draft.model]
+
+    @property
+    def routed_experts_shape(self) -> tuple[int, int]:
+        """The layers and the choices that are kept of each token's routing."""
+        layers = self.target.spec.layers if self.returns_routed_experts else ()
+        mixtures = (layer.mlp for layer in layers if isinstance(layer.mlp, ExpertsSpec))
+        top_k = max((one.routing.top_k - one.weighted_shared for one in mixtures), default=0)
+        return len(layers), top_k
 
     @property
     def aux_layers(self) -> tuple[int, ...]:

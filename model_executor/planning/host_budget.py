@@ -1,7 +1,11 @@
 """The size of a rank's host tier, which follows from that of its group's KV pool."""
 
 from distributed.errors import StartupError
-from model_executor.planning.budget import HISTORY_BYTES, kv_bytes_per_token, state_slot_bytes
+from model_executor.planning.budget import (
+    history_bytes_per_token,
+    kv_bytes_per_token,
+    state_slot_bytes,
+)
 from model_executor.planning.config import ExecutorConfig
 from scheduler.config import HostLimits
 from scheduler.footprint import token_pages
@@ -33,6 +37,6 @@ def cached_pages(config: ExecutorConfig, page_count: int) -> int:
 
 
 def _bytes(config: ExecutorConfig, rank: int, pages: int, snapshots: int) -> int:
-    history = HISTORY_BYTES * token_pages(config.limits, pages)
+    history = history_bytes_per_token(config) * token_pages(config.limits, pages)
     paged = (pages * kv_bytes_per_token(config, rank) + history) * config.limits.page_size
     return paged + snapshots * state_slot_bytes(config, rank)

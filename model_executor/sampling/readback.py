@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from model_executor.planning.budget import COPIED_ROWS
+from model_executor.state.routed_experts import RoutedExperts
 from model_executor.upload import upload
 from scheduler.requests import LogprobQuery, TokenLogprobs
-from scheduler.step_plan import StepResult
+from scheduler.step_plan import ExpertRead, StepResult
 
 
 class _Logprobs(NamedTuple):
@@ -36,6 +37,7 @@ class PendingResult:
         self._sampled: list[Tensor] = []
         self._logprobs: list[tuple[list[int], _Logprobs]] = []
         self._prompt_logprobs: list[_Logprobs] = []
+        self._routed_experts: list[Tensor] = []
         self._copied: torch.cuda.Event | None = None
 
     def add(self, sampled: Tensor, logits: Tensor) -> None:
@@ -57,6 +59,10 @@ class PendingResult:
         self._prompt_logprobs.append(_enqueue_logprobs(token_ids, logits, [query] * len(next_ids)))
         self._mark(logits)
 
+    def add_routed_experts(self, experts: RoutedExperts, reads: Sequence[ExpertRead]) -> None:
+        self._routed_experts = experts.read(reads)
+        self._mark(experts.ids)
+
     def wait(self) -> StepResult:
         if self._copied is not None:
             self._copied.synchronize()
@@ -67,6 +73,7 @@ class PendingResult:
             [i for part in self._sampled for i in part.tolist()],
             logprobs,
             [entry for part in self._prompt_logprobs for entry in part.unpack()],
+            [part.numpy() for part in self._routed_experts],
         )
 
     def _mark(self, source: Tensor) -> None:

@@ -104,6 +104,11 @@ class Parameter(NamedTuple):
         return self.name.rpartition(".")[0]
 
     @property
+    def is_matrix(self) -> bool:
+        """The rest are small, and some are constants or buffers that no trainer sends again."""
+        return len(self.shape) > 1 and self.kind != "integers"
+
+    @property
     def own_shape(self) -> tuple[int, ...]:
         """The shape of this rank's slice, for one expert if it has `experts`."""
         if self.row_spans:

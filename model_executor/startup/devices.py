@@ -24,6 +24,7 @@ from model_executor.startup.fused_all_reduce import with_fused_all_reduce
 from model_executor.startup.gpu_memory import gpu_bytes, release_stack_reserve
 from model_executor.startup.host_memory import host_memory_bytes
 from model_executor.startup.phases import phase
+from model_executor.updates.regions import Regions
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class RankContext(NamedTuple):
     sharers: int  # The ranks that use this GPU or, on the CPU, this machine.
     kernels: Kernels
     groups: ProcessGroups
+    regions: Regions = Regions()
 
 
 def open_rank(config: ExecutorConfig, rank: int, rendezvous: Rendezvous) -> RankContext:
@@ -66,7 +68,10 @@ def open_rank(config: ExecutorConfig, rank: int, rendezvous: Rendezvous) -> Rank
             if rank == 0 and (warning := snapshot_warning(config)):
                 logger.warning(warning)
         groups = with_fused_all_reduce(config, groups, device, kernels)
-    return RankContext(config, rank, device, sharers, kernels, groups)
+        regions = Regions()
+        if config.releases_memory:
+            regions = Regions.releasable(device, config.keeps_released_weights)
+    return RankContext(config, rank, device, sharers, kernels, groups, regions)
 
 
 def select_device(config: ExecutorConfig, rank: int) -> torch.device:

@@ -47,6 +47,8 @@ def open_host_pool(context: RankContext, executor: Executor, limits: HostLimits)
         Pool.LAYER_PAGES: [],
         Pool.STATES: [[pool] for pool in states],
     }
+    if experts := executor.routed_experts:
+        allocations[Pool.PAGES].append([experts.ids.view(len(executor.table.history), -1)])
     if pieces := page_pieces(caches, config.limits):
         allocations[Pool.LAYER_PAGES if config.limits.table_windows else Pool.PAGES].append(pieces)
     counts = slot_counts(config.limits, limits)

@@ -46,9 +46,11 @@ def open_model(
             read_cache_scales(model.spec, stored).to(context.device) if config.fp8_cache else None
         )
         weights = Weights(getattr(torch, config.dtype), context.device, context.kernels)
+        weights.region = context.regions.draft if model.is_draft else context.regions.weights
+        weights.state_region = context.regions.cache
         placement = model.placement(config.topology, context.rank)
         spec = settle_tied_head(settle_formats(model.spec, stored), placement, stored)
-        if context.device.type == "cuda":
+        if context.device.type == "cuda" and not weights.region.is_releasable:
             # The allocator keeps this freed block and cuts the weights from it, without gaps.
             size = spec.weight_bytes(placement, weights.dtype.itemsize)
             torch.empty(size, dtype=torch.uint8, device=context.device)

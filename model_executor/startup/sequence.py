@@ -61,7 +61,8 @@ def start_executor(
     with _allocating("Allocating the KV pool", "lower --mem-fraction-static") as current:
         static_bytes = sum(one.weights.nbytes + one.slot_states.nbytes for one in decoders)
         page_count = count_pages(context, static_bytes)
-        executor.allocate_cache(page_count)
+        with context.regions.cache.placing():
+            executor.allocate_cache(page_count)
         tokens = page_count * config.limits.page_size
         size = tokens * kv_bytes_per_token(config, context.rank)
         current.status = f"{tokens:,} tokens, {gib(size)}"

@@ -1,6 +1,6 @@
 """Checks that a checkpoint has exactly the tensors that a model declares."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from distributed.errors import StartupError
@@ -24,6 +24,8 @@ class ExpectedTensors:
     def __init__(self) -> None:
         self._tensors: dict[str, TensorSpec] = {}
         self._optional: set[str] = set()
+        self._together: dict[str, tuple[str, ...]] = {}
+        self.matrices: set[str] = set()  # The tensors of parameters that are `is_matrix`.
 
     def add(self, prefix: str, parameter: Parameter) -> None:
         name, shape = prefix + parameter.name, parameter.shape
@@ -33,7 +35,10 @@ class ExpectedTensors:
         elif parameter.experts:
             shape = (parameter.experts.total, *shape)
         for one in names:
-            self._tensors |= {spec.name: spec for spec in parameter.tensors(one, shape)}
+            specs = {spec.name: spec for spec in parameter.tensors(one, shape)}
+            self._tensors |= specs
+            self._together |= dict.fromkeys(specs if len(specs) > 1 else (), tuple(specs))
+            self.matrices.update(specs if parameter.is_matrix else ())
             self._optional.update(parameter.format.unread_tensors(one))
         if parameter.other_shape:
             for spec in parameter.tensors(name, parameter.other_shape):
@@ -44,22 +49,36 @@ class ExpectedTensors:
         """The checkpoint may have `name`, though nothing reads it."""
         self._optional.add(name)
 
+    def read_with(self, name: str) -> tuple[str, ...]:
+        """`name` and the tensors that it cannot be loaded without, such as its scales."""
+        return self._together.get(name, (name,))
+
     def check(self, folder: Path, stored: Mapping[str, StoredTensor]) -> None:
+        self._check(f"the checkpoint in {folder}", stored, self._tensors)
+
+    def check_some(self, stored: Mapping[str, StoredTensor]) -> None:
+        self._check("the update", stored, [name for name in stored if name in self._tensors])
+
+    def _check(
+        self, source: str, stored: Mapping[str, StoredTensor], needed: Collection[str]
+    ) -> None:
         for name, tensor in stored.items():
             dtype = tensor.source.get_dtype()
             if (spec := self._tensors.get(name)) and dtype not in spec.dtypes:
                 raise StartupError(f"{name} is stored as {dtype}, but {spec.dtype_rule}")
-        missing = [name for name in self._tensors if name not in stored]
+        missing = [name for name in needed if name not in stored]
         unread = [
             name
-            for name in stored.keys() - self._tensors.keys() - self._optional
+            for name in stored
+            if not (name in self._tensors or name in self._optional)
             if not name.endswith(HARMLESS_SUFFIXES)
         ]
         problems = [f"lacks {_some_of(missing)}"] if missing else []
         problems += [f"has tensors that nothing reads: {_some_of(unread)}"] if unread else []
         if problems:
-            raise StartupError(f"the checkpoint in {folder} {', and '.join(problems)}")
-        for name, spec in self._tensors.items():
+            raise StartupError(f"{source} {', and '.join(problems)}")
+        for name in needed:
+            spec = self._tensors[name]
             if (found := stored[name].shape) not in (spec.shape, spec.other_shape):
                 raise StartupError(
                     f"{name} has shape {found}, but config.json implies {spec.shape}"

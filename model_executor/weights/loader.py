@@ -11,6 +11,7 @@ from torch import Tensor
 
 from model_executor.kernels.interface import Kernels
 from model_executor.specs.parameters import Parameter, ParameterKind, Unquantized, WeightFormat
+from model_executor.updates.regions import Region
 from model_executor.weights.completeness import ExpectedTensors
 from model_executor.weights.formats.base import Weight
 from model_executor.weights.formats.four_bit import FourBitWeight
@@ -50,7 +51,14 @@ class Weights:
         self.nbytes = 0
         self.expected = ExpectedTensors()
         self.kernels = kernels
+        # Where the matrices are allocated, and where the model's slot states are.
+        self.region = self.state_region = Region()
         self._bindings: defaultdict[str, list[_Binding]] = defaultdict(list)
+
+    @property
+    def names(self) -> set[str]:
+        """The checkpoint's tensors that this rank holds some of. A matrix has its values' name."""
+        return set(self._bindings)
 
     def declare(self, prefix: str, parameters: Iterable[Parameter]) -> "ParameterSet":
         """The checkpoint must have all of `parameters`, with `prefix` before their names."""
@@ -65,7 +73,8 @@ class Weights:
         if like.kind == "integers":
             dtype = torch.int64
         implementation = IMPLEMENTATIONS[type(like.format)]
-        weight = implementation.allocate(like.format, shape, dtype, self.device, self.kernels)
+        with (self.region if like.is_matrix else Region()).placing():
+            weight = implementation.allocate(like.format, shape, dtype, self.device, self.kernels)
         self.nbytes += weight.nbytes
         return weight
 

@@ -80,11 +80,11 @@ def open_checkpoint(folder: Path, naming: Naming) -> Iterator[dict[str, StoredTe
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"{path} is missing or damaged: {error}") from error
             for name in file.offset_keys():
-                stored |= _translate(name, file.get_slice(name), naming)
+                stored |= translate(name, file.get_slice(name), naming)
         yield stored
 
 
-def _translate(name: str, source: Any, naming: Naming) -> dict[str, StoredTensor]:
+def translate(name: str, source: Any, naming: Naming) -> dict[str, StoredTensor]:
     if not name.startswith(naming.only_prefix):
         return {}
     for pattern, replacement in naming.renames:

@@ -27,8 +27,8 @@ _LONE_SURROGATE = re.compile(
 
 
 async def read_body(request: web.Request) -> bytes:
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise RequestError(f"the body is larger than {MAX_BODY_BYTES} bytes", status=413)
+    if (request.content_length or 0) > request.client_max_size:
+        raise RequestError(f"the body is larger than {request.client_max_size} bytes", status=413)
     raw = await request.read()
     if len(raw) > INLINE_BYTES:
         await asyncio.to_thread(_check_shape, raw)

@@ -40,7 +40,7 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
         guided_choice guided_grammar guided_json guided_regex image_data include_stop_str_in_output
         input_embeds lora_id lora_path merge_profiles profile_by_stage profile_prefix
         record_shapes require_reasoning return_entropy return_hidden_states return_indexer_topk
-        return_meta_info return_prompt_token_ids return_routed_experts return_sampling_mask
+        return_meta_info return_prompt_token_ids return_sampling_mask
         return_token_ids session_params stop_regex structural_tag structured_outputs suffix
         truncate_prompt_tokens use_beam_search video_data with_stack""".split(),  # noqa: SIM905
         EMPTY,
@@ -62,7 +62,7 @@ UNSUPPORTED: Mapping[str, Sequence[Any]] = {
 }
 BUDGET_FIELDS = ("thinking_budget", "max_thinking_tokens", "thinking_token_budget")
 # Clients send these fields as any of the empty values, whatever their type, to ask for nothing.
-LOOSELY_EMPTY = ("cache_salt", "priority")
+LOOSELY_EMPTY = ("cache_salt", "priority", "return_routed_experts")
 # Fields that only some routes support. The other routes accept only null and the no-op values.
 ELSEWHERE: Mapping[str, Sequence[Any]] = {
     **dict.fromkeys(("chat_template_kwargs", "continue_final_message", "echo", "tools"), EMPTY),

@@ -57,6 +57,8 @@ class _Body(msgspec.Struct):
     stream: bool | None = None
     return_text_in_logprobs: bool | None = None
     priority: Priority = 0
+    return_routed_experts: bool = False
+    routed_experts_start_len: Any = None  # Ignored unless the experts are asked for.
     cache_salt: Any = None  # `_PerPrompt` checks it.
 
 
@@ -72,6 +74,10 @@ class _PerPrompt(msgspec.Struct):
     routed_dp_rank: Natural | None = None
     data_parallel_rank: Natural | None = None
     cache_salt: CacheSalt | None = None
+
+
+class _RoutedExperts(msgspec.Struct):
+    routed_experts_start_len: Natural = 0
 
 
 class _SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
@@ -103,6 +109,7 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
     if front_end.caps_calls:
         check_sequence_count(len(prompts), field)
     priority = scheduled_priority(front_end, body.priority)
+    experts_from = _experts_from(front_end, body)
     rows = _per_prompt_fields({**fields, "cache_salt": body.cache_salt}, len(prompts), is_batch)
     settings = []
     async for index, row in _in_turns(rows):
@@ -143,6 +150,7 @@ async def prepare_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Ge
             read=read,
             group=pinned_group(own.routed_dp_rank, own.data_parallel_rank),
             priority=priority,
+            experts_from=experts_from,
             salt=salt_of(own.cache_salt),
         )
         requests.append(request)
@@ -160,6 +168,16 @@ async def answer_generate(front_end: FrontEnd, fields: Mapping[str, Any]) -> Any
     with front_end.require_ready().submit(call.requests) as job:
         await job.wait()
         return call.response(job)
+
+
+def _experts_from(front_end: FrontEnd, body: _Body) -> int | None:
+    if not body.return_routed_experts:
+        return None
+    if not front_end.flags.enable_return_routed_experts:
+        problem = "needs a server with --enable-return-routed-experts"
+        raise RequestError(problem, "return_routed_experts")
+    given = {"routed_experts_start_len": body.routed_experts_start_len}
+    return parse_fields(given, _RoutedExperts).routed_experts_start_len
 
 
 async def _in_turns(items: Iterable[Item]) -> AsyncIterator[tuple[int, Item]]:

@@ -1,5 +1,6 @@
 """Renders the responses of `/generate`, streamed or whole."""
 
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -95,12 +96,14 @@ def _meta(generation: Generation) -> dict[str, Any]:
             "device": generation.cached_tokens - generation.host_tokens,
             "host": generation.host_tokens,
         },
-        "weight_version": "default",
+        "weight_version": generation.weight_version,
         "num_retractions": generation.preemptions,
         "dp_rank": generation.route.group,
     }
     if generation.finish:
         meta["e2e_latency"] = generation.seconds
+    if generation.finish and generation.request.experts_from is not None:
+        meta["routed_experts"] = b64encode(generation.routed_experts).decode()
     if generation.verifications:
         meta["spec_verify_ct"] = generation.verifications
         meta["spec_accept_length"] = generation.verified_tokens / generation.verifications

@@ -129,7 +129,8 @@ class OpenAICall:
     def response(self, job: Job) -> dict[str, Any]:
         choices = [self._choice(generation, Cursor()) for generation in job.generations]
         body = {"object": self.response_object, "choices": choices, "usage": self._usage(job)}
-        return self._header | body
+        metadata = {"weight_version": job.generations[0].weight_version}
+        return self._header | body | {"metadata": metadata}
 
     async def chunks(self, job: Job) -> AsyncIterator[dict[str, Any]]:
         header = self._header | {"object": self.chunk_object}

@@ -1,6 +1,7 @@
 """The routes that describe the server or change it."""
 
 import time
+from collections import Counter
 from datetime import date
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from runtime.api import profiling
+from runtime.api import profiling, training
 from runtime.api.body import parse_json, read_body, read_json
 from runtime.api.fields import parse_fields
 from runtime.api.json_errors import json_response
@@ -36,6 +37,7 @@ class Operations:
             web.get("/v1/loads", self._loads),
             web.get("/get_load", self._router_loads),
             web.get("/metrics", self._metrics),
+            web.get("/get_weight_version", self._weight_version),
             *(web.get(f"/{get}server_info", self._server_info) for get in ("", "get_")),
             *(web.get(f"/{get}model_info", self._model_info) for get in ("", "get_")),
         ]
@@ -48,6 +50,7 @@ class Operations:
         }
         return [
             web.post("/abort_request", self._abort_request),
+            *training.routes(self._front_end),
             *(web.post(path, handler) for path, handler in either.items()),
             *(web.get(path, handler, allow_head=False) for path, handler in either.items()),
         ]
@@ -91,8 +94,11 @@ class Operations:
         return json_response(loads)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        metrics = self._front_end.require_ready().metrics
-        body = metrics.render(await self._recent_states(), self._http_counts)
+        dispatcher, states = self._front_end.require_ready(), await self._recent_states()
+        live = dispatcher.live.values() if dispatcher.gate.is_paused else ()
+        paused = Counter(generation.route.group for generation in live)
+        states = [state | {"num_paused_reqs": paused[state["dp_rank"]]} for state in states]
+        body = dispatcher.metrics.render(states, self._http_counts)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _server_info(self, _: web.Request) -> web.Response:
@@ -107,10 +113,13 @@ class Operations:
                 "tokenizer_path": flags.tokenizer_path or flags.model_path,
                 "served_model_name": self._front_end.model_name,
                 "is_generation": True,
-                "weight_version": "default",
+                "weight_version": self._front_end.require_ready().weight_version,
                 "sampling_defaults": self._front_end.config.target.spec.sampling_defaults,
             }
         )
+
+    async def _weight_version(self, _: web.Request) -> web.Response:
+        return json_response({"weight_version": self._front_end.require_ready().weight_version})
 
     async def _flush_cache(self, request: web.Request) -> web.Response:
         try:

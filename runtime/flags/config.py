@@ -74,6 +74,8 @@ def read_config(flags: Namespace) -> ExecutorConfig:
     if flags.sampling_defaults == "openai":
         spec = replace(spec, sampling_defaults={})
     target = ModelConfig(converted(spec, flags.quantization) if flags.quantization else spec)
+    if flags.enable_return_routed_experts and not spec.has_experts:
+        raise StartupError("--enable-return-routed-experts needs a model with experts")
     limits = _limits(flags, target.spec, topology)
     if draft := read_draft(flags, target.spec, limits.context_length):
         limits = replace(
@@ -102,6 +104,9 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         fp8_cache=flags.kv_cache_dtype == "fp8_e4m3",
         custom_all_reduce=not flags.disable_custom_all_reduce,
         watchdog_timeout=flags.watchdog_timeout,
+        returns_routed_experts=flags.enable_return_routed_experts,
+        releases_memory=flags.enable_memory_saver,
+        keeps_released_weights=flags.enable_weights_cpu_backup,
         fixes_running_requests=flags.max_running_requests is not None,
         host_tier=_host_tier(flags),
     )

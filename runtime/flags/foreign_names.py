@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 # These are accepted and ignored. Each picks or tunes one of SGLang's kernels, pools or queues, or
 # turns on what Lockstep always does.
 IGNORED_SWITCHES = """
-    abort-on-priority-when-disabled
+    abort-on-priority-when-disabled enable-draft-weights-cpu-backup
     disable-aiter-allreduce-fusion-in-decode disable-aiter-allreduce-fusion-in-prefill
     disable-attn-tp-gather disable-chunked-prefix-cache disable-cuda-graph-padding
     disable-fast-image-processor disable-flashinfer-autotune
@@ -100,7 +100,6 @@ IDLE_VALUES: Mapping[str, Sequence[str]] = {
     "speculative-draft-model-quantization": ("unquant",),
     "tokenizer-mode": ("auto",),
     "weight-cache-mode": ("off",),
-    "weight-version": ("default",),
 }
 
 # These are refused. Each changes answers or capacity, or belongs to a feature that Lockstep lacks.
@@ -129,24 +128,24 @@ REFUSED = """
     elastic-ep-retiree-lifecycle elastic-ep-reuse-cuda-graph elastic-ep-scale-timeout
     enable-adaptive-dispatch-to-encoder enable-broadcast-mm-inputs-process enable-cp-decode-attn-tp
     enable-custom-logit-processor enable-decoder-swa-bounded-replay enable-deepseek-v4-fp4-indexer
-    enable-dense-mlp-attn-tp enable-draft-weights-cpu-backup enable-dsa-cache-layer-split
+    enable-dense-mlp-attn-tp enable-dsa-cache-layer-split
     enable-dsa-fp4-indexer enable-dynamic-chunking enable-elastic-expert-backup
     enable-encoder-swa-bounded-replay enable-eplb enable-flashindexer enable-flexkv
     enable-forward-pass-metrics enable-fp32-lm-head enable-fp4-indexer enable-hi-engram
     enable-hicache enable-hisparse enable-http2
     enable-int8-mamba-checkpoint enable-kv-cache-sharding enable-layerwise-nvtx-marker
     enable-linker-mla-dedup enable-lmcache enable-lora enable-lora-overlap-loading
-    enable-mamba-cache-stochastic-rounding enable-memory-saver enable-mfu-metrics enable-mis
+    enable-mamba-cache-stochastic-rounding enable-mfu-metrics enable-mis
     enable-mm-global-cache enable-multi-layer-eagle enable-multimodal enable-paged-experts
     enable-pd-role-switch enable-precise-embedding-interpolation enable-prefill-cp
     enable-prefill-weight-versions enable-prefix-mm-cache enable-profile-cuda-graph
     enable-quant-communications enable-request-time-stats-logging enable-response-store
     enable-return-aux-hidden-states enable-return-hidden-states enable-return-indexer-topk
-    enable-return-routed-experts enable-session-radix-cache enable-shared-experts-attn-tp
+    enable-session-radix-cache enable-shared-experts-attn-tp
     enable-ssl-refresh enable-streaming-session enable-strict-thinking enable-tf32-matmul
     enable-token-space-processor enable-torch-compile-debug-mode enable-uniboost-gamma-ada
     enable-unified-cache-external-linker enable-w4a4-mxfp4-megamoe enable-watermark
-    enable-weights-cpu-backup encoder-bootstrap-port encoder-only encoder-register-urls
+    encoder-bootstrap-port encoder-only encoder-register-urls
     encoder-transfer-backend encoder-urls engine-info-bootstrap-port engram-config
     ep-dispatch-algorithm eplb-algorithm eplb-min-rebalancing-utilization-threshold
     eplb-rebalance-layers-per-chunk eplb-rebalance-num-iterations

@@ -165,6 +165,18 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
         metavar="ADDRESS",
     )
 
+    add = group("reinforcement learning")
+    add("--weight-version", "the first weights' name in replies", default="default", metavar="NAME")
+    add(
+        "--weight-update-timeout",
+        "the longest wait for a trainer to join or to broadcast",
+        type=values.seconds,
+        default=120,
+    )
+    add("--enable-memory-saver", "let the weights' and the cache's memory be released")
+    add("--enable-weights-cpu-backup", "keep released weights in host memory")
+    add("--enable-return-routed-experts", "keep each token's experts, for requests that ask")
+
     add = group("capacity")
     add(
         "--mem-fraction-static --mem-fraction --mem-frac",

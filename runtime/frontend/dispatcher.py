@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from runtime.errors import RequestError
 from runtime.frontend.call_record import note_job
+from runtime.frontend.gate import Gate
 from runtime.frontend.generation import Finish, Generation, Job
 from runtime.frontend.limits import RequestLimits
 from runtime.frontend.metrics import Metrics
@@ -34,6 +35,8 @@ class Dispatcher:
         self.link = link
         self.metrics = metrics
         self.live: dict[int, Generation] = {}
+        self.gate = Gate(link)
+        self.weight_version = ""
         self._router = router
         self._limits = limits
         self._queue_limit = QueueLimit(router, limits.max_queued)
@@ -51,6 +54,8 @@ class Dispatcher:
     @contextmanager
     def submit(self, requests: Sequence[GenerationRequest]) -> Iterator[Job]:
         """Start all of `requests`, or refuse them all. Leaving the block aborts any that run."""
+        if self.gate.refusal:
+            raise RequestError(self.gate.refusal, status=503)
         specs = self._limits.check_all(requests, self._next_id, self._seeds)
         routes = self._router.assign(prompts_of(requests))
         try:
@@ -69,6 +74,7 @@ class Dispatcher:
             for request_id in range(spec.id, spec.id + request.choices):
                 text = TextStream.of(request, self._tokenizer) if self._tokenizer else None
                 self.live[request_id] = Generation(job, request_id, route, request, text)
+                self.live[request_id].weight_version = self.weight_version
                 self._queue_limit.add(self.live[request_id])
         for group, message in by_group.items():
             if message.grammars and self._tokenizer and group not in self._know_vocabulary:
@@ -77,10 +83,11 @@ class Dispatcher:
                 self.link.send(
                     group, Vocabulary(self._tokenizer.as_json, self._tokenizer.size, eos_token_ids)
                 )
-            self.link.send(group, message)
+        self.gate.submit(job, by_group)
         try:
             yield job
         finally:
+            self.gate.withdraw(job)
             self._abort(job.generations, Finish("abort"))
 
     def abort(self, rid: str | None, abort_all: bool, error: RequestError | None = None) -> None:
@@ -89,14 +96,30 @@ class Dispatcher:
         chosen = [live for live in self.live.values() if abort_all or live.request.rid == rid]
         self._abort(chosen, Finish("abort", error=error))
 
+    def abort_started(self) -> None:
+        """Abort every request but those that wait at the gate."""
+        self._abort(self._started(), Finish("abort"))
+
+    async def finish_started(self) -> None:
+        for job in {generation.job for generation in self._started()}:
+            with suppress(RequestError):
+                await job.wait()
+
+    def _started(self) -> list[Generation]:
+        return [one for one in self.live.values() if not self.gate.holds(one.job)]
+
     async def flush_cache(self, timeout: float = 0) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self.live:
+                while self.live and not self.gate.is_paused:
                     self._idle.clear()
                     await self._idle.wait()
-        if self.live:
+        if self.live and not self.gate.is_paused:
             raise RequestError(f"the cache was not flushed: {len(self.live)} requests are live")
+        await self.forget_prefixes()
+
+    async def forget_prefixes(self) -> None:
+        """No request that starts later reuses a page or a snapshot from before this call."""
         self._router.forget()
         await self.link.get_status(flush_cache=True)
 
@@ -119,6 +142,7 @@ class Dispatcher:
             if (generation := self.live.get(progress.request_id)) is None:
                 continue
             finish = generation.add(progress)
+            generation.weight_version = self.weight_version
             self.metrics.count_token(generation, now)
             generation.mark_token(now)
             if finish and progress.finish:

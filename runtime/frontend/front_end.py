@@ -18,6 +18,7 @@ from model_executor.startup.phases import phase
 from runtime.errors import RequestError
 from runtime.flags.config import read_config, topology_of
 from runtime.flags.speculation import draft_checkpoint
+from runtime.frontend.control import Control
 from runtime.frontend.dispatcher import Dispatcher
 from runtime.frontend.launchers import choose_launcher
 from runtime.frontend.limits import RequestLimits
@@ -104,6 +105,10 @@ class FrontEnd:
             raise RequestError(self._unavailable or "", status=503)
         return self._dispatcher
 
+    def require_control(self) -> Control:
+        self.require_ready()
+        return self._control
+
     @contextmanager
     def accept_call(self) -> Iterator[None]:
         """Count a call as open from its arrival to its last byte, so that a drain waits for it."""
@@ -119,6 +124,7 @@ class FrontEnd:
     async def server_info(self) -> dict[str, Any]:
         link = self.require_ready().link
         info = describe_server(self.flags, self.config, link, self.ready, await link.get_status())
+        info["weight_version"] = self.require_ready().weight_version
         if self.tokenizer is None:
             return info | {"tool_call_parser": None, "reasoning_parser": None}
         return info | self.tokenizer.template.resolved_flags
@@ -146,6 +152,8 @@ class FrontEnd:
         self.config = replace(config, limits=self.ready.limits)
         await link.get_status()  # Even the first scrape of /metrics then has figures.
         self._dispatcher = self._open(link, ready, time.monotonic() - started)
+        self._dispatcher.weight_version = flags.weight_version
+        self._control = Control(self._dispatcher)
         link.on_output = self._deliver
         self._unavailable = None
         logger.info("Start-up took %.2f s", time.monotonic() - started)
@@ -186,6 +194,9 @@ class FrontEnd:
         if self.ended.done():
             return
         self._launcher.share_health(self.problem)
+        if self._draining and (dispatcher := self.require_ready()).gate.is_paused:
+            # Paused requests would keep the drain waiting for ever.
+            dispatcher.abort(None, abort_all=True, error=RequestError(DRAINING, status=503))
         is_quiet = self._draining and not self.require_ready().live
         if is_quiet and (not self._calls or quiet_seconds > LAST_WRITE_SECONDS):
             self._finish(None)

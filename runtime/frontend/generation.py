@@ -47,11 +47,13 @@ class Generation:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.pieces: list[str] = []  # Text that no stop string can still take back.
+        self.routed_experts = bytearray()  # int32 [tokens, layers, top_k]
         self.finish: Finish | None = None
         self.cached_tokens = 0
         self.host_tokens = 0  # Those of `cached_tokens` that came from the host tier.
         self.reasoning_tokens = 0
         self.preemptions = 0
+        self.weight_version = ""  # Of the weights that gave its latest token.
         self.verifications = 0
         self.verified_tokens = 0
         self.admitted_at: float | None = None
@@ -77,6 +79,7 @@ class Generation:
         if request.max_tokens == 0:
             return Finish("length")
         self.token_ids.append(token_id)
+        self.routed_experts += progress.routed_experts
         self.job.completion_tokens += 1
         if progress.logprobs is not None:
             self.logprobs.append(progress.logprobs)

@@ -99,6 +99,8 @@ class RequestLimits:
             return RequestSpec(
                 request_id, request.prompt_ids, max_tokens, logprobs=logprobs, canvas=canvas
             )
+        if (request.experts_from or 0) > (length := len(request.prompt_ids)):
+            raise RequestError(f"exceeds the prompt's {length} tokens", "routed_experts_start_len")
         if request.adjustments:
             self._check_ids(request.adjustments.biases, f"{names.sampling}logit_bias")
         if request.grammar and request.min_tokens:
@@ -130,6 +132,7 @@ class RequestLimits:
             tuple(stop_ids),
             logprobs,
             adjustments=request.adjustments,
+            experts_from=request.experts_from,
         )
 
     def _check_read(self, request: GenerationRequest, read: SeededRead) -> int:

@@ -136,7 +136,7 @@ class Metrics:
                 self._stages[name].observe(end - start)
 
     def render(self, states: Sequence[dict[str, Any]], http: HttpCounts) -> bytes:
-        """`states` are the `internal_states` of `/server_info`."""
+        """`states` are the `internal_states` of `/server_info`, with `num_paused_reqs` added."""
         families = [*self._of_server(), *self._histograms(), *self._of_http(http)]
         families += [*self._of_groups(states), *self._of_runners(states)]
         families += [*self._graph_passes(states), *self._of_adaptive_speculation(states)]
@@ -199,7 +199,7 @@ class Metrics:
             ("spec_accept_length", "Tokens a verification."),
             ("num_retracted_requests_total", "Preemptions."),
             ("num_retracted_reqs", "Preempted requests that wait to resume."),
-            ("num_paused_reqs", "Always 0, because generation cannot be paused."),
+            ("num_paused_reqs", "Requests that wait for a pause to end."),
             ("kv_used_tokens", "KV tokens that running requests hold."),
             ("kv_available_tokens", "KV tokens that are free."),
             ("kv_evictable_tokens", "KV tokens that only the prefix cache holds."),
@@ -230,7 +230,6 @@ class Metrics:
             "gen_throughput": recent.throughput(now),
             "spec_accept_length": state["avg_spec_accept_length"] or 0,
             "num_retracted_requests_total": state["num_retractions"],
-            "num_paused_reqs": 0,
             "kv_used_tokens": state["num_used_tokens"],
             "kv_available_tokens": state["free_tokens"],
             "kv_evictable_tokens": state["evictable_tokens"],

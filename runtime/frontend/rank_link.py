@@ -15,14 +15,19 @@ from distributed.transport import Inbox, Outbox
 from launch.fingerprint import describe_difference
 from launch.launcher import Launcher, RankLocation
 from model_executor.planning.config import ExecutorConfig
+from model_executor.updates.commands import Command
 from runtime.errors import RequestError
 from runtime.frontend.watchdog import TICK_SECONDS, Watchdog
 from runtime.messages import (
+    Change,
+    Changed,
     Failed,
     Fetched,
     GetStatus,
+    GoOn,
     Heartbeat,
     Hello,
+    Hold,
     Output,
     Profile,
     Profiled,
@@ -37,7 +42,7 @@ from runtime.messages import (
 
 logger = logging.getLogger(__name__)
 Report = TypeVar("Report", Hello, Fetched, Ready)
-Answer = TypeVar("Answer", Status, Profiled)
+Answer = TypeVar("Answer", Status, Profiled, Changed)
 SCRAPE_SECONDS = 0.25
 
 
@@ -114,8 +119,19 @@ class RankLink:
 
     async def get_status(self, flush_cache: bool = False) -> list[Status]:
         """Ask every leader for its status, which it gives between two steps."""
-        leaders = range(0, len(self.locations), self._config.topology.attn_tp_size)
-        return await self._ask(leaders, GetStatus(flush_cache), Status)
+        return await self._ask(self._leaders, GetStatus(flush_cache), Status)
+
+    async def hold(self, retracts: bool = False) -> list[Status]:
+        """Return once no rank runs a step. None starts until `go_on`."""
+        return await self._ask(self._leaders, Hold(retracts), Status)
+
+    def go_on(self) -> None:
+        for group in range(len(self._leaders)):
+            self.send(group, GoOn())
+
+    async def change(self, command: Command) -> list[Changed]:
+        """Have every rank run `command`. The leaders must be held."""
+        return await self._ask(self._leaders, Change(command), Changed, range(len(self.locations)))
 
     async def recent_statuses(self) -> list[Status]:
         """Statuses for a metrics scrape. For a leader in a long step, its last one is used."""
@@ -139,6 +155,10 @@ class RankLink:
             if not answer.done():
                 answer.set_exception(RequestError("the server has stopped", status=503))
 
+    @property
+    def _leaders(self) -> range:
+        return range(0, len(self.locations), self._config.topology.attn_tp_size)
+
     def _connect(self, secret: str | None) -> None:
         try:
             for peer in self.peers:
@@ -148,16 +168,19 @@ class RankLink:
                 f"cannot open sockets to {len(self.peers)} ranks: {error}; raise `ulimit -n`"
             ) from error
 
-    async def _ask(self, ranks: range, question: ToRank, kind: type[Answer]) -> list[Answer]:
+    async def _ask(
+        self, ranks: range, question: ToRank, kind: type[Answer], answering: range | None = None
+    ) -> list[Answer]:
         if self._closed:
             raise RequestError("the server has stopped", status=503)
-        answers = [asyncio.Future[Answer]() for _ in ranks]
-        for rank, answer in zip(ranks, answers, strict=True):
+        answers = {rank: asyncio.Future[Answer]() for rank in answering or ranks}
+        for rank, answer in answers.items():
             self._answers[rank, kind].append(answer)
+        for rank in ranks:
             self._outboxes[rank].send(question)
-        return await asyncio.gather(*answers)
+        return await asyncio.gather(*answers.values())
 
-    def _answer(self, rank: int, message: Status | Profiled) -> None:
+    def _answer(self, rank: int, message: Status | Profiled | Changed) -> None:
         if not (answer := self._answers[rank, type(message)].popleft()).cancelled():
             answer.set_result(message)
 
@@ -185,7 +208,7 @@ class RankLink:
         elif isinstance(message, Status):
             self._statuses[message.group] = message
             self._answer(self._config.topology.members(message.group)[0], message)
-        elif isinstance(message, Profiled):
+        elif isinstance(message, Profiled | Changed):
             self._answer(message.rank, message)
         elif isinstance(message, Failed):
             self._on_failure(message.cause)

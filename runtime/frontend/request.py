@@ -57,6 +57,7 @@ class GenerationRequest:
     group: int | None = None
     priority: int = 0  # A higher one goes first, whichever way the flags count.
     salt: Salt = ()
+    experts_from: int | None = None  # The first position whose routed experts are wanted.
     adjustments: LogitAdjustments | None = None
     grammar: Grammar | None = None
     kept_ids: frozenset[int] = frozenset()  # Special tokens left in the text for the reply parser.

@@ -9,7 +9,8 @@ from distributed.network import Network
 from distributed.transport import Inbox, Outbox
 from model_executor.executor import Executor
 from model_executor.sampling.deferred import Masks
-from runtime.messages import Profile, RunStep, StepMasks, ToFrontEnd
+from runtime.messages import Change, Profile, RunStep, StepMasks, ToFrontEnd
+from runtime.rank.changes import Changes
 from runtime.rank.heartbeat import HeartbeatThread
 from runtime.rank.profiling import Profiler
 
@@ -24,7 +25,8 @@ class RankChannels(NamedTuple):
 
 
 class Follower:
-    def __init__(self, channels: RankChannels, executor: Executor) -> None:
+    def __init__(self, channels: RankChannels, executor: Executor, changes: Changes) -> None:
+        self._changes = changes
         self._channels = channels
         self._executor = executor
         self._profiler = Profiler(channels.rank)
@@ -41,7 +43,10 @@ class Follower:
         return np.frombuffer(masks.bits, np.int32).reshape(masks.tokens, -1)
 
     def _next_from_leader(self) -> Any:
-        while isinstance(message := self._channels.inbox.receive(), Profile):
+        while isinstance(message := self._channels.inbox.receive(), Profile | Change):
+            if isinstance(message, Change):
+                self._channels.front_end.send(self._changes.handle(message))
+                continue
             with self._channels.heartbeat.busy():
                 self._channels.front_end.send(self._profiler.handle(message))
         return message

@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 from distributed.network import Contact
@@ -33,12 +33,20 @@ class HeartbeatThread:
         self._busy_since = time.monotonic()
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
+    def _marked(self, busy_since: float | None) -> Iterator[None]:
+        was_idle, self._busy_since = self._busy_since is None, busy_since
+        try:
+            yield
+        finally:
+            self._busy_since = None if was_idle else time.monotonic()
+
+    def busy(self, extra_seconds: float = 0) -> AbstractContextManager[None]:
         """Put a block under the watchdog, and then return to the state before it."""
-        was_idle = self._busy_since is None
-        self.mark_busy()
-        yield
-        self._busy_since = None if was_idle else time.monotonic()
+        return self._marked(time.monotonic() + extra_seconds)
+
+    def idle(self) -> AbstractContextManager[None]:
+        """Take a block from under the watchdog, which still notices if the process freezes."""
+        return self._marked(None)
 
     def begin_step(self) -> None:
         self.step += 1
@@ -48,7 +56,7 @@ class HeartbeatThread:
         outbox = Outbox[Heartbeat](front_end.secret, front_end.address)
         while True:
             since = self._busy_since
-            busy = 0.0 if since is None else time.monotonic() - since
+            busy = 0.0 if since is None else max(time.monotonic() - since, 0.0)
             where = ""
             if busy > BEAT_SECONDS:
                 where = own_innermost(traceback.walk_stack(sys._current_frames()[watched]))

@@ -17,10 +17,13 @@ from runtime.grammar.matchers import Matchers
 from runtime.messages import (
     Abort,
     Admitted,
+    Change,
     Compiled,
     GetStatus,
+    GoOn,
     GrammarFailed,
     Hello,
+    Hold,
     NewTokens,
     Profile,
     RunStep,
@@ -30,6 +33,7 @@ from runtime.messages import (
     ToLeader,
     Vocabulary,
 )
+from runtime.rank.changes import Changes
 from runtime.rank.follower import RankChannels
 from runtime.rank.profiling import Profiler
 from runtime.rank.speculation import AdaptiveSpeculation, Speculation
@@ -42,7 +46,12 @@ logger = logging.getLogger(__name__)
 
 class Leader:
     def __init__(
-        self, channels: RankChannels, peers: Sequence[Hello], executor: Executor, page_count: int
+        self,
+        channels: RankChannels,
+        peers: Sequence[Hello],
+        executor: Executor,
+        page_count: int,
+        changes: Changes,
     ) -> None:
         rank, network, self._inbox, agreement, self._front_end, self._heartbeat = channels
         topology = executor.config.topology
@@ -51,9 +60,11 @@ class Leader:
         host = host_limits(executor.config, page_count)
         self._scheduler = Scheduler(executor.config.limits, page_count, host)
         self._profiler = Profiler(rank)
+        self._changes = changes
+        self._is_held = False
         self._in_flight: PendingResult | None = None
         followers = (peers[member].inbox for member in topology.members(self._group)[1:])
-        self._followers = Outbox[RunStep | StepMasks](network.secret, *followers)
+        self._followers = Outbox[RunStep | StepMasks | Change](network.secret, *followers)
         # Groups whose forward needs no other group's rows each agree only with themselves.
         leaders = topology.fellow_leaders(rank) if executor.config.groups_agree else [rank]
         addresses = [peers[leader].agreement for leader in leaders]
@@ -70,7 +81,8 @@ class Leader:
     def step(self) -> None:
         """Run one step. It blocks only when idle, for other leaders, or for the previous tokens."""
         scheduler, agreement = self._scheduler, self._agreement
-        if not (self._in_flight or scheduler.has_work or agreement.peer_is_waiting()):
+        has_work = scheduler.has_work and not self._is_held
+        if not (self._in_flight or has_work or agreement.peer_is_waiting()):
             self._heartbeat.mark_idle()
             wait_for_any(self._inbox, agreement.inbox)
             self._heartbeat.mark_busy()
@@ -78,22 +90,26 @@ class Leader:
             self._handle(message)
         if host_pool := self._executor.host_pool:
             scheduler.note_copied(host_pool.finished_batch())
-        plan = scheduler.schedule(self._delay.holds, self._speculation.is_on)
+        plan = None
+        if not self._is_held:
+            plan = scheduler.schedule(self._delay.holds, self._speculation.is_on)
         if plan and plan.admissions:
             self._front_end.send(Admitted(scheduler.last_admitted(len(plan.admissions))))
         # A group that holds its prefill takes the step even if idle, since only steps end the hold.
-        is_due = (
-            plan or agreement.peer_is_waiting() or (self._delay.holds and scheduler.has_prefill)
-        )
+        is_due = plan or agreement.peer_is_waiting() or (self._delay.holds and self._has_prefill)
         # This step is on the device before the previous step's tokens are read.
         launched = self._launch(plan) if is_due else None
         self._report()
         self._in_flight = launched
 
+    @property
+    def _has_prefill(self) -> bool:
+        return not self._is_held and self._scheduler.has_prefill
+
     def _launch(self, plan: StepPlan | None) -> PendingResult | None:
         self._heartbeat.mark_busy()
         work = plan or StepPlan(speculates=self._speculation.is_on)
-        prefill_waits = self._has_peers and self._scheduler.has_prefill
+        prefill_waits = self._has_peers and self._has_prefill
         report = self._speculation.take_report()
         counts = replace(work.counts, prefill_waits=prefill_waits, report=report)
         all_counts = self._agreement.exchange(counts)
@@ -141,12 +157,18 @@ class Leader:
             case GetStatus():
                 if message.flush_cache:
                     self._scheduler.flush_cache()
-                load = self._scheduler.load()
-                load = replace(
-                    load, num_waiting_reqs=load.num_waiting_reqs + self._matchers.waiting
-                )
-                counters, switch = self._executor.counters(), self._speculation.status()
-                self._front_end.send(Status(self._group, load, counters, switch))
+                self._send_status()
+            case Hold():
+                self._is_held = True
+                self._report()
+                if message.retracts:
+                    self._scheduler.retract_all()
+                self._send_status()
+            case GoOn():
+                self._is_held = False
+            case Change():
+                self._followers.send(message)
+                self._front_end.send(self._changes.handle(message))
             case Vocabulary():
                 self._matchers.learn(message)
             case Compiled():
@@ -155,6 +177,12 @@ class Leader:
                 self._refuse_failed_grammars()
             case Profile():
                 self._front_end.send(self._profiler.handle(message))
+
+    def _send_status(self) -> None:
+        load = self._scheduler.load()
+        load = replace(load, num_waiting_reqs=load.num_waiting_reqs + self._matchers.waiting)
+        counters, switch = self._executor.counters(), self._speculation.status()
+        self._front_end.send(Status(self._group, load, counters, switch))
 
     def _submit(self, message: Submit) -> None:
         by_grammar = defaultdict(list)

@@ -44,6 +44,7 @@ def main(rank: int, contact: Contact) -> None:
 
             from model_executor.startup.devices import open_rank
             from model_executor.startup.sequence import start_executor
+            from runtime.rank.changes import Changes
             from runtime.rank.collective_times import time_collectives
             from runtime.rank.follower import Follower, RankChannels
             from runtime.rank.leader import Leader
@@ -63,10 +64,11 @@ def main(rank: int, contact: Contact) -> None:
             free = torch.cuda.mem_get_info()[0] if executor.config.device == "cuda" else 0
             front_end.send(Ready(rank, page_count, limits, flags, plans, collectives, free))
             channels = RankChannels(rank, network, inbox, agreement, front_end, heartbeat)
+            changes = Changes(context, executor, heartbeat)
             role = (
-                Follower(channels, executor)
+                Follower(channels, executor, changes)
                 if context.groups.attention.index
-                else Leader(channels, setup.peers, executor, page_count)
+                else Leader(channels, setup.peers, executor, page_count, changes)
             )
             while True:
                 role.step()

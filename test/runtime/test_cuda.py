@@ -98,7 +98,7 @@ def test_a_steady_decode_step_is_one_graph_launch_and_one_wait(tiny, tmp_path):
     heartbeat = HeartbeatThread(0, Contact(heartbeats.address))
     channels = RankChannels(0, network, inbox, agreement, Outbox(None, results.address), heartbeat)
     peers = [Hello(0, network.host, 0, inbox.address, agreement.address, None)]
-    leader = Leader(channels, peers, executor, pages)
+    leader = Leader(channels, peers, executor, pages, changes=None)
     sampling = Sampling(0.8, top_k=20, top_p=0.9)
     prompts = enumerate(random_prompts(5, 9, 30))
     requests = Outbox(None, inbox.address)

@@ -116,3 +116,15 @@ def test_a_scored_prompt_recomputes_the_cached_tokens_that_its_scores_need(promp
     scored = RequestSpec(1, prompt, 1, logprobs=LogprobQuery(prompt_start=prompt_start))
     assert loop.serve(scored).cached_tokens == cached
     assert loop.scores[1] == expected_scores(scored)
+
+
+@pytest.mark.parametrize("state", [{}, {"snapshots": 8}, {"table_windows": (8, None)}], ids=str)
+def test_a_flush_also_hides_the_prefixes_of_running_requests(state):
+    loop = Loop(SchedulerConfig(2, 512, 4, 256, **state), 99)
+    loop.add(RequestSpec(0, [1] * 21, 9))
+    loop.step()
+    loop.add(RequestSpec(1, [1] * 21, 1))
+    loop.scheduler.flush_cache()
+    loop.drain()
+    assert loop.finished[1].cached_tokens == 0
+    assert loop.serve(RequestSpec(2, [1] * 21 + loop.outputs[0], 1)).cached_tokens == 20

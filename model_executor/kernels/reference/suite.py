@@ -27,6 +27,7 @@ REFERENCE_KERNELS = Kernels(
     add_rms_norm=norm.add_rms_norm,
     adjust_logits=logit_adjustments.adjust_logits,
     attend_expanded=latent_prefill.attend_expanded,
+    choose_experts=experts.choose_experts,
     choose_keys=indexer.choose_keys,
     convolve=convolution.convolve,
     delta_by_block=delta_net.delta_by_block,
