@@ -5,7 +5,7 @@ page table is the list of the KV slots that it chose. A prompt's first `top_k` t
 to choose between, so they may take MLA's expanded path.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,18 +13,14 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from distributed.topology import round_up
 from model_executor.attention.backend import BackendContext, StepLayout
+from model_executor.attention.choices import ChoicePlanner, Choose, parts_of
 from model_executor.attention.kv_chunks import PlacedChunk, place, plan_kv_chunks
 from model_executor.attention.latent_backend import LatentBackend, LatentPlan
 from model_executor.attention.latent_paths import absorbing_saves
-from model_executor.kernels.interface import Attend, IndexQuery, LayerCache, QueryTiles
+from model_executor.kernels.interface import Attend, QueryTiles
 from model_executor.specs.attention import KV_CHUNK_KEYS
-from model_executor.specs.sparse_attention import MOST_SCORES, SparseAttentionSpec
-
-PART_TOKENS = 1024  # The most tokens that are scored, or absorbed, at once.
-# choose(query, cache) notes its tokens' choices, for the plan's `attends` to read.
-Choose = Callable[[IndexQuery, LayerCache], None]
+from model_executor.specs.sparse_attention import SparseAttentionSpec
 
 
 class SparsePlan(NamedTuple):
@@ -35,39 +31,27 @@ class SparsePlan(NamedTuple):
     dense: LatentPlan  # For the tokens that are in no slice.
 
 
-class _Run(NamedTuple):
-    """Consecutive tokens that choose their keys."""
-
-    tokens: range
-    tiles: Sequence[QueryTiles]
-    most_keys: int
-
-
 class SparseBackend(LatentBackend):
     def __init__(self, spec: SparseAttentionSpec, context: BackendContext) -> None:
         super().__init__(spec, context)
         self._heads = self._heads._replace(page_size=1)
         self._top_k = self.warm_up_prefix = spec.indexer.top_k
-        self._longest_row = round_up(context.config.limits.context_length, 16)
+        self._choices = ChoicePlanner(context, self._top_k)
 
     def plan(self, step: StepLayout) -> SparsePlan:  # type: ignore[override]
-        runs, dense = [_Run(range(step.tiled_tokens), step.tiles, self._longest_row)], []
+        runs, dense = [self._choices.tiled_run(step)], []
         for is_dense, group in groupby(self._pieces(step), key=lambda piece: piece[0]):
             pieces = [placed for _, placed in group]
             if is_dense:
                 dense += pieces
             else:
-                runs.append(_chunk_run(pieces, step))
-        chosen = step.positions.new_empty(len(step.positions), self._top_k)
-        choices = [
-            (part, self._plan_choice(part, run, step, chosen[part]))
-            for run in runs
-            for part in _parts(run.tokens, min(PART_TOKENS, MOST_SCORES // run.most_keys or 1))
-        ]
+                chunks = [placed.chunk for placed in pieces]
+                runs.append(self._choices.chunk_run(chunks, pieces[0].first_token, step))
+        chosen, choices = self._choices.plan(runs, step, step.positions)
         attends = [
             (part, self._plan_attention(step.positions[part], chosen[part]))
             for tokens in _joined([run.tokens for run in runs])
-            for part in _parts(tokens, PART_TOKENS)
+            for part in parts_of(tokens)
         ]
         kv_chunks = [self._kv_chunk(plan) for plan in plan_kv_chunks(dense, KV_CHUNK_KEYS)]
         return SparsePlan(choices, attends, LatentPlan(0, (), (), kv_chunks))
@@ -91,41 +75,10 @@ class SparseBackend(LatentBackend):
             is_long = 8 * sum(len(placed.chunk.token_ids) for placed in run) >= self._top_k
             yield from ((could and is_long and not self._absorbs_prefill, one) for one in run)
 
-    def _plan_choice(self, part: slice, run: _Run, step: StepLayout, chosen: Tensor) -> Choose:
-        kernels, page_size = self._context.kernels, self._context.config.limits.page_size
-        count, all_tiles = len(chosen), run.tiles
-        indices, positions = step.request_indices, step.positions
-        if count < len(positions):
-            # Copies, since Triton would compile a variant for a slice that is not aligned.
-            indices, positions = indices[part].clone(), positions[part].clone()
-            all_tiles = [
-                QueryTiles((starts - part.start).clamp_(0, count), width, indices, positions, pages)
-                for starts, width, _, _, pages, _ in all_tiles
-            ]
-        scorers = [kernels.plan_index_scores(tiles, self._top_k) for tiles in all_tiles]
-        # The room does not depend on the lengths, so that warm-up meets the peak of memory.
-        room = max(min(count * self._longest_row, MOST_SCORES), run.most_keys)
-
-        def choose(query: IndexQuery, cache: LayerCache) -> None:
-            scratch = chosen.new_empty(room, dtype=torch.float32)
-            scores = scratch[: count * run.most_keys].view(count, -1)
-            for score in scorers:
-                score(query, cache, scores)
-            kernels.choose_keys(scores, indices, positions, step.page_table, page_size, chosen)
-
-        return choose
-
     def _plan_attention(self, positions: Tensor, chosen: Tensor) -> Attend:
         numbers = torch.arange(len(chosen) + 1, dtype=torch.int32, device=chosen.device)
         tiles = QueryTiles(numbers, 1, numbers[:-1], positions.clamp(max=self._top_k - 1), chosen)
         return self._context.kernels.plan_chosen_attention(tiles, self._heads)
-
-
-def _chunk_run(pieces: Sequence[PlacedChunk], step: StepLayout) -> _Run:
-    chunks, first = [placed.chunk for placed in pieces], pieces[0].first_token
-    tiles = step._replace(tiled_tokens=first, chunks=chunks).chunk_tiles()
-    tokens = range(first, first + sum(len(chunk.token_ids) for chunk in chunks))
-    return _Run(tokens, [tiles], round_up(max(chunk.end for chunk in chunks), 16))
 
 
 def _joined(spans: Sequence[range]) -> list[range]:
@@ -135,7 +88,3 @@ def _joined(spans: Sequence[range]) -> list[range]:
             span = range(joined.pop().start, span.stop)
         joined.append(span)
     return joined
-
-
-def _parts(tokens: range, size: int) -> list[slice]:
-    return [slice(start, min(start + size, tokens.stop)) for start in tokens[::size]]

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from model_executor.kernels.compressed import Compressor, Entries, Recent, StreamGate, WindowHeads
 from model_executor.kernels.four_bit_matrix import FourBitMatrix
 from model_executor.kernels.fp8_matrix import Fp8Heads, Fp8Matrix
 from model_executor.specs.block import PagedState
@@ -253,6 +254,13 @@ class Kernels:
     # As `plan_paged_attention`, where tile t is token t alone, and has row t of a page table whose
     # pages are single KV slots.
     plan_chosen_attention: Callable[[QueryTiles, HeadLayout], Attend]
+    # DeepSeek-V4.
+    mix_streams: Callable[[Tensor | None, Tensor, Tensor, StreamGate], Tensor]
+    norm_and_turn: Callable[[Tensor, Tensor, Tensor, Tensor | None, float], None]
+    compress: Callable[[Recent, Tensor, Compressor, Tensor], None]
+    attend_compressed: Callable[[Tensor, Recent, Entries | None, WindowHeads, Tensor], None]
+    keep_recent: Callable[[Recent, Tensor, int, Tensor | None, int], None]
+    score_experts: Callable[[Tensor, Tensor, Tensor | None], None]
     # The request table, and sampling.
     prepare_tokens: Callable[
         [Tensor, Tensor, Tensor | None, Tensor, int, Tokens, Tensor | None], None

@@ -73,7 +73,7 @@ class Experts:
             self._split_shared = self._shared_mlp(spec, context)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> LayerOutput:
-        routed = self._dispatch(x, self._route, batch)
+        routed = self._dispatch(x, self._router_for(batch), batch)
         output = self._dispatcher.combine(self._compute(routed), routed)
         if self._whole_shared:
             output = output._replace(local=self._scaled(self._whole_shared(x)))
@@ -98,6 +98,9 @@ class Experts:
 
     def _shared_mlp(self, spec: ExpertsSpec, context: BlockContext) -> Callable[[Tensor], Tensor]:
         return MlpShard(spec.shared_names, spec.activation, context)
+
+    def _router_for(self, batch: ForwardBatch) -> Router:
+        return self._route
 
     def _route(self, x: Tensor) -> Tensor:
         logits = self._router.linear(x, x.new_empty(len(x), self._scored, dtype=torch.float32))

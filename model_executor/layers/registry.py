@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from model_executor.attention.backend import Backend, BackendContext
+from model_executor.attention.compressed_backend import CompressedBackend
 from model_executor.attention.delta_backend import DeltaBackend
 from model_executor.attention.latent_backend import LatentBackend
 from model_executor.attention.paged_backend import PagedBackend
@@ -11,6 +12,7 @@ from model_executor.attention.sparse_backend import SparseBackend
 from model_executor.layers.attention import Attention
 from model_executor.layers.block_draft import DraftAttention, DraftBackend
 from model_executor.layers.context import Block, BlockContext
+from model_executor.layers.deepseek_v4 import CompressedAttention, SoftplusExperts
 from model_executor.layers.delta_net import DeltaNet
 from model_executor.layers.experts import Experts
 from model_executor.layers.gemma import (
@@ -29,6 +31,7 @@ from model_executor.layers.sparse_attention import SharedChoiceAttention, Sparse
 from model_executor.specs.attention import AttentionSpec, LatentAttentionSpec
 from model_executor.specs.block import BlockSpec
 from model_executor.specs.block_draft import DraftAttentionSpec
+from model_executor.specs.deepseek_v4 import CompressedAttentionSpec, SoftplusExpertsSpec
 from model_executor.specs.delta_net import DeltaNetSpec
 from model_executor.specs.eagle3 import Eagle3AttentionSpec
 from model_executor.specs.experts import ExpertsSpec
@@ -58,6 +61,8 @@ BLOCK_KINDS: dict[type[BlockSpec], BlockKind] = {
     LatentAttentionSpec: BlockKind(LatentAttention, LatentBackend),
     SparseAttentionSpec: BlockKind(SparseAttention, SparseBackend),
     SharedChoiceSpec: BlockKind(SharedChoiceAttention),
+    CompressedAttentionSpec: BlockKind(CompressedAttention, CompressedBackend),
+    SoftplusExpertsSpec: BlockKind(SoftplusExperts),
     InklingAttentionSpec: BlockKind(InklingAttention, PagedBackend),
     JointNormAttentionSpec: BlockKind(JointNormAttention, PagedBackend),
     GatedAttentionSpec: BlockKind(GatedAttention, PagedBackend),

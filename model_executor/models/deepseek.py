@@ -145,4 +145,4 @@ class IndexedConfig(ListedMlpsConfig, kw_only=True):
 
 class DeepseekV32Config(IndexedConfig, kw_only=True):
     def describe(self) -> ModelSpec:
-        return replace(super().describe(), chat_template="deepseek_v32")
+        return replace(super().describe(), chat_template=("dsml", "deepseek_v32"))

@@ -24,6 +24,11 @@ _INKLING = {
 # By architecture, because a family that does not read the key on the left needs the stored one.
 HIDDEN_BY = {
     "DeepseekV3ForCausalLM": _MTP,
+    "DeepseekV4ForCausalLM": {
+        "compress_ratios": ("layer_types",),
+        "num_hash_layers": ("mlp_layer_types",),
+        "qk_rope_head_dim": ("partial_rotary_factor",),
+    },
     "Glm4MoeForCausalLM": _MTP,
     "Glm4MoeLiteForCausalLM": _MTP | {"first_k_dense_replace": ("mlp_layer_types",)},
     "InklingForCausalLM": _INKLING,

@@ -11,6 +11,7 @@ import msgspec
 from distributed.errors import StartupError
 from model_executor.models import (
     deepseek,
+    deepseek_v4,
     gemma,
     glm,
     gpt_oss,
@@ -40,6 +41,7 @@ ARCHITECTURES: dict[str, type[Family]] = {
     "DeepseekV2ForCausalLM": deepseek.DeepseekV2Config,
     "DeepseekV3ForCausalLM": deepseek.DeepseekV3Config,
     "DeepseekV32ForCausalLM": deepseek.DeepseekV32Config,
+    "DeepseekV4ForCausalLM": deepseek_v4.DeepseekV4Config,
     "Gemma4ForCausalLM": gemma.Gemma4TextConfig,
     "Gemma4ForConditionalGeneration": gemma.Gemma4Config,
     "Glm4MoeForCausalLM": glm.Glm4MoeConfig,
@@ -65,7 +67,7 @@ ARCHITECTURES: dict[str, type[Family]] = {
     "Qwen3_5MoeForConditionalGeneration": qwen_next.Qwen35MoeConfig,
 }
 # Models that a user may take for a later release of a supported family.
-NOT_BUILT = {"DeepseekV4ForCausalLM": "DeepSeek-V4", "DeepseekV41ForCausalLM": "DeepSeek-V4.1"}
+NOT_BUILT = {"DeepseekV41ForCausalLM": "DeepSeek-V4.1"}
 
 
 class _Quantized(msgspec.Struct, kw_only=True):
@@ -75,6 +77,12 @@ class _Quantized(msgspec.Struct, kw_only=True):
 class _Header(_Quantized, kw_only=True):
     architectures: list[str]
     text_config: _Quantized | None = None
+    expert_dtype: str | None = None  # DeepSeek-V4 keeps it outside its quantization_config.
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        own = self.quantization_config or (self.text_config or self).quantization_config or {}
+        return {"expert_dtype": self.expert_dtype} | own if own and self.expert_dtype else own
 
 
 class _GenerationConfig(msgspec.Struct, omit_defaults=True):
@@ -125,9 +133,6 @@ def reading(path: Path) -> Iterator[Path]:
 def _describe(stored: Any, overrides: Mapping[str, Any]) -> ModelSpec:
     config = apply_overrides(msgspec.convert(stored, dict[str, Any]), overrides)
     header = msgspec.convert(config, _Header)
-    quantization = (
-        header.quantization_config or (header.text_config or header).quantization_config or {}
-    )
     for name in header.architectures:
         if name in NOT_BUILT:
             raise ValueError(f"{NOT_BUILT[name]} is not supported: {name} is a design of its own")
@@ -142,7 +147,7 @@ def _describe(stored: Any, overrides: Mapping[str, Any]) -> ModelSpec:
                     f"--json-model-override-args sets {unknown}, which {name} lacks{advice}"
                 )
             spec = family.describe()
-            return as_stored(spec, quantization) if quantization else spec
+            return as_stored(spec, header.quantization) if header.quantization else spec
     raise ValueError(
         f"unknown architecture {header.architectures}; supported: {', '.join(ARCHITECTURES)}"
     )

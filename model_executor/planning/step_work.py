@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from distributed.topology import round_up
 from graph_runner.plan import row_alignment
 from model_executor.planning.config import ExecutorConfig
-from model_executor.specs.block import BlockSpec
+from model_executor.specs.block import BlockSpec, DecodeCost
 from model_executor.specs.model import EMBEDDING, LayerSpec
 from model_executor.specs.parameters import Parameter
 
@@ -88,7 +88,7 @@ class StepWork:
 
     def _block(self, block: BlockSpec, rows: int, own_rows: int) -> Iterator[Work]:
         """A matrix that ranks split meets all `rows`. A whole one need only meet `own_rows`."""
-        config, placement, hidden = self._config, self._placement, self._spec.hidden_size
+        placement, hidden = self._placement, self._spec.hidden_size
         cost = block.decode_cost(placement)
         for parameter in block.parameters(hidden, placement):
             if parameter.kind not in ("linear", "matrix") or not parameter.nbytes(1):
@@ -96,6 +96,12 @@ class StepWork:
             is_whole = parameter.experts is None and parameter.own_shape == parameter.shape
             share = cost.row_shares.get(parameter.module)
             yield self._gemm(parameter, own_rows if is_whole else rows, share)
+        yield from self._key_reads(cost) if cost.key_reads else self._whole_states(block, cost)
+        # The block reads and writes its rows, and the next norm its own rows and the residual.
+        yield Work("other", (2 * rows + 4 * self._held_rows) * self._row_bytes)
+
+    def _whole_states(self, block: BlockSpec, cost: DecodeCost) -> Iterator[Work]:
+        config, placement, hidden = self._config, self._placement, self._spec.hidden_size
         if states := block.paged_states(placement):
             keys = self._batch * min(self._context, cost.most_keys or self._context)
             values = sum(state.width for state in states)
@@ -104,8 +110,12 @@ class StepWork:
         for state in block.slot_states(hidden, placement, config.limits.draft_steps):
             # It is read, and written back.
             yield Work("other", 2 * self._batch * state.nbytes(config.item_size))
-        # The block reads and writes its rows, and the next norm its own rows and the residual.
-        yield Work("other", (2 * rows + 4 * self._held_rows) * self._row_bytes)
+
+    def _key_reads(self, cost: DecodeCost) -> Iterator[Work]:
+        size, rows = self._config.cache_item_size, self._config.limits.rows_per_request
+        for values, flops, most, tokens_per_key in cost.key_reads:
+            keys = self._batch * min(self._context // tokens_per_key, most or self._context)
+            yield Work("attention", keys * values * size, keys * rows * flops)
 
     def _gemm(self, matrix: Parameter, rows: int, share: float | None = None) -> Work:
         """With `share`, each row chooses each expert of `matrix` with that probability."""

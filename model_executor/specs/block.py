@@ -1,6 +1,6 @@
 """What every part of a layer declares: its weights, its state, and how it can be split."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import msgspec
@@ -40,12 +40,23 @@ class SlotState(NamedTuple):
         return self.rows * self.columns * (4 if self.float32 else item_size)
 
 
+class KeyReads(NamedTuple):
+    """The keys of one kind that a decoded token reads."""
+
+    values: int  # In each key.
+    flops: int  # For one query row and one key.
+    most: int | None = None
+    tokens_per_key: int = 1
+
+
 class DecodeCost(NamedTuple):
     """What a block's parameters and states do not say about one rank's work in a decode step."""
 
     flops_per_key: int = 0  # For one query row and one cached token.
     most_keys: int | None = None  # The cached tokens that a query reads, if not all of them.
     row_shares: Mapping[str, float] = {}  # For a routed module, the rows that each expert gets.
+    # For a block that reads only parts of its states. These then stand for all of them.
+    key_reads: Sequence[KeyReads] = ()
 
 
 class BlockSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -69,6 +80,10 @@ class BlockSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
     def slot_states(self, hidden: int, placement: Placement, draft_steps: int) -> list[SlotState]:
         return []
+
+    def page_multiple(self) -> int:
+        """The tokens of a KV page must be a multiple of this."""
+        return 1
 
     def rope_index(self) -> int:
         """Which of the model's `ropes` it reads."""

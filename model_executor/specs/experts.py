@@ -26,6 +26,7 @@ class Routing(msgspec.Struct, frozen=True):
     biased_sigmoid: bool = False
     groups: int = 1
     top_groups: int = 1
+    prescored: bool = False  # The layer has made the logits scores, so they take neither function.
 
 
 class ExpertsSpec(GatedSpec, frozen=True):

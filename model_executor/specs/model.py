@@ -1,5 +1,6 @@
 """A model's shape as plain data: enough to build it, split it and size its memory."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from model_executor.models.rope import RopeSpec
 from model_executor.specs.attention import AttentionSpec, LatentAttentionSpec
 from model_executor.specs.block import BlockSpec, PagedState, SlotState
 from model_executor.specs.block_draft import DraftAttentionSpec
+from model_executor.specs.deepseek_v4 import CompressedAttentionSpec, SoftplusExpertsSpec
 from model_executor.specs.delta_net import DeltaNetSpec
 from model_executor.specs.eagle3 import Eagle3AttentionSpec
 from model_executor.specs.experts import ExpertsSpec
@@ -32,6 +34,7 @@ from model_executor.specs.parameters import (
 )
 from model_executor.specs.qwen_next import GatedAttentionSpec, GatedSharedExpertsSpec
 from model_executor.specs.sparse_attention import SharedChoiceSpec, SparseAttentionSpec
+from model_executor.specs.streams import Streams
 from model_executor.weights.formats.registry import Format
 
 # Every kind of block. msgspec needs the union to decode the spec that is sent to the ranks.
@@ -40,6 +43,7 @@ AnyBlockSpec = (
     | LatentAttentionSpec
     | SparseAttentionSpec
     | SharedChoiceSpec
+    | CompressedAttentionSpec
     | InklingAttentionSpec
     | JointNormAttentionSpec
     | GatedAttentionSpec
@@ -49,6 +53,7 @@ AnyBlockSpec = (
     | MlpSpec
     | ExpertsSpec
     | GatedSharedExpertsSpec
+    | SoftplusExpertsSpec
     | OutputConvolutionSpec
     | GemmaAttentionSpec
     | GemmaExpertsSpec
@@ -68,6 +73,7 @@ class LayerSpec(msgspec.Struct, frozen=True):
     after_mixer: AnyBlockSpec | None = None
     after_mlp: AnyBlockSpec | None = None
     centered_norms: bool = False  # The last layer's setting also holds for the model's final norm.
+    streams: Streams | None = None  # All of a model's layers have the same.
 
     @property
     def blocks(self) -> list[AnyBlockSpec]:
@@ -79,6 +85,7 @@ class LayerSpec(msgspec.Struct, frozen=True):
         return [
             norm("input_layernorm.weight", hidden, self.centered_norms),
             norm("post_attention_layernorm.weight", hidden, self.centered_norms),
+            *(self.streams.layer_parameters(hidden) if self.streams else ()),
             *(one for block in self.blocks for one in block.parameters(hidden, placement)),
         ]
 
@@ -156,7 +163,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     quantized_checkpoint: bool = False  # If not, any quantised matrices are converted at load.
     head_format: Format = Unquantized()
     sampling_defaults: dict[str, int | float] = {}  # From generation_config.json.
-    chat_template: str | None = None  # One in `runtime/text/templates`, for a release with none.
+    # For a release with none: the files in `runtime/text/templates` that together make one.
+    chat_template: tuple[str, ...] = ()
     # The most tokens that its chat template adds to a prompt but leaves out of the next turn's.
     template_tail: int = 0
     # What the checkpoint calls its list of layers, and the number of the first one there.
@@ -176,6 +184,14 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def distinct_blocks(self) -> list[AnyBlockSpec]:
         layers = dict.fromkeys(self.layers)
         return list(dict.fromkeys(block for layer in layers for block in layer.blocks))
+
+    @property
+    def streams(self) -> Streams | None:
+        return self.layers[-1].streams
+
+    @property
+    def page_multiple(self) -> int:
+        return math.lcm(*(block.page_multiple() for block in self.distinct_blocks))
 
     @property
     def has_experts(self) -> bool:
@@ -226,6 +242,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
                 )
         if self.before_layers:
             parameters += self.before_layers.parameters(hidden, placement)
+        if self.streams:
+            parameters += self.streams.outer_parameters(hidden)
         if self.embedding_norm:
             parameters.append(norm("model.embed_norm.weight", hidden))
         return parameters
@@ -253,7 +271,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
             block.activation_values(self.hidden_size, placement, tokens, gathered_rows)
             for block in self.distinct_blocks
         )
-        return widest + 4 * tokens * self.hidden_size
+        hidden_rows = 4 + (self.streams.count if self.streams else 0)
+        return widest + hidden_rows * tokens * self.hidden_size
 
     def _blocks(self) -> Iterator[BlockSpec]:
         for layer in self.layers:

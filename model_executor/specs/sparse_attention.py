@@ -5,7 +5,7 @@ from msgspec.structs import asdict
 
 from distributed.topology import Placement
 from model_executor.specs.attention import LatentAttentionSpec
-from model_executor.specs.block import DecodeCost, PagedState
+from model_executor.specs.block import DecodeCost, KeyReads, PagedState
 from model_executor.specs.parameters import Parameter, norm
 
 MOST_CHOSEN = 4096  # A top-k keeps four scores for each choice in one program's registers.
@@ -22,18 +22,29 @@ class Indexer(msgspec.Struct, frozen=True):
     top_k: int
     interleaved_rope: bool
 
+    def __post_init__(self) -> None:
+        if self.top_k > MOST_CHOSEN:
+            raise ValueError(f"index_topk is {self.top_k}, and the most is {MOST_CHOSEN}")
+
+    @property
+    def reads(self) -> KeyReads:
+        return KeyReads(self.dim, 2 * self.heads * self.dim)
+
+    def activation_values(self, tokens: int) -> int:
+        """Choices and scores take 32 bits, so each counts as two values."""
+        return tokens * (self.heads * self.dim + 2 * self.top_k) + 2 * MOST_SCORES
+
 
 class _ChosenKeysSpec(LatentAttentionSpec, frozen=True):
     indexer: Indexer
 
     def __post_init__(self) -> None:
-        if self.indexer.top_k > MOST_CHOSEN:
-            raise ValueError(f"index_topk is {self.indexer.top_k}, and the most is {MOST_CHOSEN}")
         if self.indexer.dim < self.rope_dim:
             raise ValueError("index_head_dim must be at least qk_rope_head_dim")
 
     def decode_cost(self, placement: Placement) -> DecodeCost:
-        return super().decode_cost(placement)._replace(most_keys=self.indexer.top_k)
+        flops = super().decode_cost(placement).flops_per_key
+        return DecodeCost(key_reads=[KeyReads(self.cache.key_dim, flops, self.indexer.top_k)])
 
 
 class SparseAttentionSpec(_ChosenKeysSpec, frozen=True):
@@ -59,9 +70,11 @@ class SparseAttentionSpec(_ChosenKeysSpec, frozen=True):
     def activation_values(
         self, hidden: int, placement: Placement, tokens: int, gathered_rows: int
     ) -> int:
-        indexer = self.indexer  # Choices and scores take 32 bits, so each counts as two values.
-        own = tokens * (indexer.heads * indexer.dim + 2 * indexer.top_k) + 2 * MOST_SCORES
+        own = self.indexer.activation_values(tokens)
         return own + super().activation_values(hidden, placement, tokens, gathered_rows)
+
+    def decode_cost(self, placement: Placement) -> DecodeCost:
+        return DecodeCost(key_reads=[*super().decode_cost(placement).key_reads, self.indexer.reads])
 
 
 class SharedChoiceSpec(_ChosenKeysSpec, frozen=True):

@@ -123,6 +123,11 @@ class ParameterSet:
         self._prefix = prefix
         self._parameters = parameters
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's."""
+        return self._weights.dtype
+
     def __contains__(self, name: str) -> bool:
         return name in self._parameters
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from distributed.errors import StartupError
-from distributed.topology import Topology, ceil_div
+from distributed.topology import Topology, ceil_div, round_up
 from graph_runner.plan import DEFAULT_PREFILL_BUCKETS, GraphConfig, default_decode_buckets
 from launch.launcher import RankLocation
 from model_executor.models.registry import read_model_spec
@@ -135,8 +135,9 @@ def _limits(flags: Namespace, model: ModelSpec, topology: Topology) -> Scheduler
     context = flags.context_length or model.max_context
     if context > model.max_context:
         raise StartupError(f"--context-length {context} exceeds the model's {model.max_context}")
-    if flags.max_total_tokens is not None and flags.max_total_tokens < flags.page_size:
-        raise StartupError(f"--max-total-tokens is less than one page of {flags.page_size} tokens")
+    page_size = round_up(flags.page_size, model.page_multiple)
+    if flags.max_total_tokens is not None and flags.max_total_tokens < page_size:
+        raise StartupError(f"--max-total-tokens is less than one page of {page_size} tokens")
     running = flags.max_running_requests or RUNNING_REQUESTS_PER_GROUP * topology.dp_size
     requests, canvas = ceil_div(running, topology.dp_size), model.canvas or Canvas(0, 0)
     canvases = 0
@@ -148,7 +149,7 @@ def _limits(flags: Namespace, model: ModelSpec, topology: Topology) -> Scheduler
         mask_id=canvas.mask_id,
         max_canvases=min(canvases, requests),
         chunk_size=context if flags.chunked_prefill_size == -1 else flags.chunked_prefill_size,
-        page_size=flags.page_size,
+        page_size=page_size,
         context_length=context,
         radix_cache=not flags.disable_radix_cache,
         max_prefill_delay=flags.prefill_delayer_max_delay_passes,

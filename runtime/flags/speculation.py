@@ -30,6 +30,11 @@ def check_draft_flags(flags: Namespace) -> None:
 def read_draft(flags: Namespace, target: ModelSpec, context_length: int) -> Draft | None:
     if flags.speculative_algorithm is None:
         return None
+    if target.streams and flags.speculative_algorithm != "STANDALONE":
+        raise StartupError(
+            f"--speculative-algorithm {flags.speculative_algorithm} is not supported for "
+            "DeepSeek-V4, since no draft reads its residual streams; only STANDALONE is"
+        )
     path, commit = draft_checkpoint(flags)
     own = _draft_flags(flags)
     if own.draft_model_path == flags.model_path and commit == flags.revision:

@@ -31,7 +31,7 @@ class TemplateOptions(NamedTuple):
     path: str | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str | None = None
-    built_in: str | None = None  # The name of the template to use if the tokenizer has none.
+    built_in: tuple[str, ...] = ()  # The parts of the template to use if the tokenizer has none.
 
 
 class ChatTemplate:
@@ -47,7 +47,8 @@ class ChatTemplate:
         if options.path is not None:
             tokenizer.chat_template = _read_template(options.path)
         elif options.built_in and not tokenizer.chat_template:
-            tokenizer.chat_template = (_BUILT_IN / f"{options.built_in}.jinja").read_text("utf-8")
+            files = (_BUILT_IN / f"{name}.jinja" for name in options.built_in)
+            tokenizer.chat_template = "".join(file.read_text("utf-8") for file in files)
         own = tokenizer.chat_template or ""
         sources = "".join(own.values()) if isinstance(own, dict) else own
         self._coverage = probe_coverage(self._try_render)

@@ -16,7 +16,11 @@ from scheduler.step_plan import StepPlan
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's own tests cover this")
 @pytest.mark.parametrize(
-    "family", ["qwen3_5_moe", "minimax_m2", "gemma4_moe", "gemma4_edge", "deepseek_v32", "gpt_oss"]
+    "family",
+    [
+        *("qwen3_5_moe", "minimax_m2", "gemma4_moe", "gemma4_edge", "gpt_oss"),
+        *("deepseek_v32", "deepseek_v4"),
+    ],
 )
 def test_a_prefill_and_a_decode_match_transformers(tiny, monkeypatch, family):
     kernels = pytest.importorskip("model_executor.kernels.triton.suite").TRITON_KERNELS
@@ -25,7 +29,7 @@ def test_a_prefill_and_a_decode_match_transformers(tiny, monkeypatch, family):
     substitute_gpu(monkeypatch, H100._replace(name="small", multiprocessors=2))
     limits = {"context_length": 32, "max_total_tokens": 32, "max_running_requests": 1}
     executor, _ = start(tiny(family).path, device="cpu", **limits)
-    (tokens,) = random_prompts(10 if family == "deepseek_v32" else 4)  # Past its top-k.
+    (tokens,) = random_prompts(10 if family.startswith("deepseek") else 4)  # Past its top-k.
     for plan in (prefill([tokens[:]], [[1]]), StepPlan(decode_indices=[1])):
         plan.logprobs = {0: LogprobQuery(0, tuple(range(50)))}
         result = run_step(executor, plan)

@@ -21,6 +21,8 @@ FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
             for family in ("wide_dense", "wide_moe", "wide_mla", "inkling", "mistral", "qwen2")
         ),
         pytest.param("glm5", GPU, marks=pytest.mark.gpu),
+        ("deepseek_v4", CPU),
+        pytest.param("deepseek_v4", GPU, marks=pytest.mark.gpu),
         pytest.param("qwen3_5_moe", GPU, marks=pytest.mark.gpu),
         pytest.param("wide_dense", GPU | FP8, marks=pytest.mark.gpu),
         pytest.param("wide_mla", GPU | FP8, marks=pytest.mark.gpu),

@@ -8,7 +8,7 @@ from runtime import Engine
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gemma4_edge"]
 SPARSE = ["qwen3_moe", "mixtral", "granite_moe", "deepseek_v2", "deepseek_v3", "inkling"]
 SPARSE += ["glm4_moe", "glm4_moe_lite", "minimax_m2", "qwen3_5_moe", "qwen3_next", "gemma4_moe"]
-SPARSE += ["deepseek_v32", "glm5", "gpt_oss"]
+SPARSE += ["deepseek_v32", "glm5", "gpt_oss", "deepseek_v4"]
 
 
 @pytest.mark.parametrize("graphs", ["off", "static"])
@@ -55,6 +55,7 @@ def test_cuda_graphs_match_transformers(tiny, family):
         ("qwen3_next", 4, 1, "static", {}),
         ("gemma4_moe", 4, 2, "static", {"ep_size": 2}),
         ("gemma4_edge", 4, 2, "off", {}),
+        ("deepseek_v4", 4, 2, "static", {"ep_size": 2}),
         ("deepseek_v32", 2, 1, "off", {}),
         ("glm5", 4, 2, "static", {"ep_size": 4}),
         ("deepseek_v3", 6, 3, "off", {"ep_size": 2}),

@@ -39,6 +39,7 @@ def details(result):
         ("qwen3_5", CPU | {"hicache_ratio": 32, "max_running_requests": 8}),
         ("qwen3_next", CPU | GROUPS),
         ("inkling", CPU | {"tp_size": 2}),
+        ("deepseek_v4", CPU),
         pytest.param("llama", CUDA, marks=GPU),
         pytest.param("deepseek_v32", CUDA | {"hicache_write_policy": "write_back"}, marks=GPU),
         pytest.param("qwen3_next", CUDA | GROUPS | {"gpu_ids": [0, 0]}, marks=GPU),

@@ -6,7 +6,7 @@ from chain_drafts import MtpDraft
 from in_process import prefill, run_step, start
 from oracle import TIGHT, assert_matches, generate, random_prompts
 
-from model_executor.attention import sparse_backend
+from model_executor.attention import choices
 from runtime import Engine
 from scheduler.requests import LogprobQuery
 from scheduler.step_plan import PrefillChunk, StepPlan
@@ -17,8 +17,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_step_in_many_parts_equals_transformers(tiny, monkeypatch, device):
     """Its chunks end before the top-k, cross it and start after it, and the scratch is tiny."""
-    monkeypatch.setattr(sparse_backend, "PART_TOKENS", 7)
-    monkeypatch.setattr(sparse_backend, "MOST_SCORES", 300)
+    monkeypatch.setattr(choices, "PART_TOKENS", 7)
+    monkeypatch.setattr(choices, "MOST_SCORES", 300)
     model, flags = tiny("glm5"), {"max_total_tokens": 1024, "disable_cuda_graph": True}
     executor, _ = start(model.path, device=device, dtype="float32", **flags)
     prompts, cached = random_prompts(30, 9, 140, 40, 7, 21), [30, 9, 100, 3, 1, 8]

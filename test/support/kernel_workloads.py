@@ -2,6 +2,7 @@
 
 import torch
 
+from model_executor.kernels.compressed import Entries, Recent, StreamGate, WindowHeads
 from model_executor.kernels.fp8_matrix import E4M3, Fp8Heads, Fp8Matrix
 from model_executor.kernels.interface import (
     DeltaBlocks,
@@ -117,3 +118,18 @@ def delta_net(kernels, tokens=512, dtype=BF16):
     state, out = DeltaState(floats(8, 32, 128 * 128 + 784), 3), empty(tokens, 32, 128, dtype=dtype)
     kernels.delta_by_token(inputs, state, tokens, out)
     kernels.delta_by_block(inputs, state, DeltaBlocks(ints(8), ints(8), ints(2)), out)
+
+
+def compressed_attention(kernels, tokens, heads=64, fp8=False, dtype=BF16):
+    """A layer of DeepSeek-V4-Flash that has an indexer."""
+    rows = empty(tokens, 1536, dtype=dtype)[:, 1024:]
+    window = Recent(rows, empty(9, 128, 512, dtype=dtype), ints(tokens), ints(tokens))
+    keys = empty(PAGES, 1, 512, dtype=E4M3 if fp8 else dtype)
+    entries = Entries(keys, ints(tokens, 512), ints(tokens), ints(tokens))
+    query, own = empty(tokens, heads, 512, dtype=dtype), (floats(heads), 128, 1e-6, floats(9, 64))
+    kernels.attend_compressed(query, window, entries, WindowHeads(*own), query)
+
+
+def streams(kernels, rows, hidden=4096):
+    gate = StreamGate(floats(24, 4 * hidden), floats(24), floats(3), 1e-6, 20, empty(hidden), 1e-6)
+    kernels.mix_streams(empty(rows, hidden), empty(rows, 4, hidden), floats(rows, 5, 4), gate)

@@ -9,7 +9,7 @@ from tiny_models import VOCAB
 
 TOP = 3
 PROBED_IDS = [5, 0, 200]
-WITH_SLOT_STATE = ("inkling", "qwen3_5", "qwen3_next")
+WITH_SLOT_STATE = ("inkling", "qwen3_5", "qwen3_next", "deepseek_v4")
 WINDOW_KEYS = ("sliding_window", "sliding_window_size")
 
 

@@ -50,6 +50,30 @@ DEEPSEEK = {
 }
 # With few index heads, many scores would tie at 0.
 INDEXED = DEEPSEEK | {"q_lora_rank": 48, "index_n_heads": 24, "index_head_dim": 16, "index_topk": 8}
+DEEPSEEK_V4 = {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 16,
+    "index_n_heads": 24,
+    "index_head_dim": 16,
+    "index_topk": 4,
+    "sliding_window": 6,
+    "compress_ratios": [0, 4, 128],
+    # Smaller groups than the release's, so that short prompts have many, and pages may be small.
+    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "num_hash_layers": 1,
+    "swiglu_limit": 0.7,
+    "hc_eps": 0.01,
+    "hc_sinkhorn_iters": 3,
+    "rope_parameters": YARN,
+}
 QWEN3_MOE = {
     "moe_intermediate_size": 32,
     "num_experts": 8,
@@ -161,6 +185,7 @@ FAMILIES = {
     ),
     "deepseek_v3": ("DeepseekV3", DEEPSEEK | {"q_lora_rank": 48, "n_shared_experts": 1}),
     "deepseek_v32": ("DeepseekV32", INDEXED),
+    "deepseek_v4": ("DeepseekV4", DEEPSEEK_V4),
     "glm5": (
         "GlmMoeDsa",
         INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
@@ -226,17 +251,23 @@ class TinyModel:
     model: transformers.PreTrainedModel
 
 
+def vary_constants(model):
+    """Norms start at one and biases at zero, which would hide a mistake in either."""
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or "sconv" in key or key.endswith(("proj_bias", "position_bias")):
+            tensor.add_(torch.randn_like(tensor) * 0.2)
+        if key.endswith("tid2eid"):  # Some rows list an expert twice.
+            tensor.random_(model.config.n_routed_experts)
+        if key.endswith("A_log"):  # Its default forgets the state within a token or two.
+            tensor.uniform_(-6, -1)
+
+
 def save_tiny_model(name, folder, **changes):
     family, settings = FAMILIES[name]
     torch.manual_seed(0)
     model_class = getattr(transformers, f"{family}ForCausalLM")
     model = model_class(model_class.config_class(**(COMMON | settings | changes))).eval()
-    # Norms start at one and biases at zero, which would hide a mistake in either.
-    for key, tensor in model.state_dict().items():
-        if tensor.ndim == 1 or "sconv" in key or key.endswith("proj_bias"):
-            tensor.add_(torch.randn_like(tensor) * 0.2)
-        if key.endswith("A_log"):  # Its default forgets the state within a token or two.
-            tensor.uniform_(-6, -1)
+    vary_constants(model)
     # One family is saved in several files, with an index.
     model.save_pretrained(folder, max_shard_size="100KB" if name == "qwen3" else "1GB")
     return TinyModel(folder, model)

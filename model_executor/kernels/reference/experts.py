@@ -60,7 +60,9 @@ def choose_experts(
     logits: Tensor, is_real: Tensor, routing: Routing, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights, both [rows, top_k]. A row of padding has the id -1."""
-    scores = logits.sigmoid() if routing.biased_sigmoid else logits.softmax(-1)
+    scores = logits
+    if not routing.prescored:
+        scores = logits.sigmoid() if routing.biased_sigmoid else logits.softmax(-1)
     merit = scores if bias is None else scores + bias
     if routing.groups > 1:
         grouped = merit.unflatten(-1, (routing.groups, -1))

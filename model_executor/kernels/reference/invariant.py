@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from model_executor.kernels.compressed import StreamGate
 from model_executor.kernels.four_bit_matrix import FourBitMatrix
 from model_executor.kernels.fp8_matrix import Fp8Heads, Fp8Matrix
 from model_executor.kernels.interface import Attend, ExpertWeights, HeadLayout, QueryTiles, Score
@@ -20,6 +21,7 @@ from model_executor.kernels.reference import (
     linear,
     paged_attention,
     routed_rows,
+    streams,
 )
 from model_executor.kernels.reference.fp8 import dequantize_heads
 from model_executor.kernels.reference.suite import REFERENCE_KERNELS
@@ -142,6 +144,12 @@ def _mix_routed(
         routed_rows.mix_routed(packed[own], expert_count, routing, weights, extra, out[own])
 
 
+def _mix_streams(branch: Tensor | None, own: Tensor, mixing: Tensor, gate: StreamGate) -> Tensor:
+    branches = [None] * len(own) if branch is None else branch.split(1)
+    rows = zip(branches, own.split(1), mixing.split(1), strict=True)
+    return torch.cat([streams.mix_streams(*row, gate) for row in rows])
+
+
 def _one_token_each(tiles: QueryTiles) -> QueryTiles:
     starts = torch.arange(int(tiles.starts[0]), int(tiles.starts[-1]) + 1)
     return tiles._replace(starts=starts, width=1)
@@ -176,6 +184,7 @@ INVARIANT_KERNELS = replace(
     mix_experts=_mix_experts,
     pack_routed=_pack_routed,
     mix_routed=_mix_routed,
+    mix_streams=_mix_streams,
     plan_index_scores=_plan_index_scores,
     plan_paged_attention=_plan_paged_attention,
 )

@@ -3,8 +3,10 @@
 from model_executor.kernels.interface import Kernels
 from model_executor.kernels.reference import (
     activation,
+    compressed_attention,
     convolution,
     delta_net,
+    expert_scores,
     experts,
     four_bit,
     fp8,
@@ -19,6 +21,7 @@ from model_executor.kernels.reference import (
     routed_rows,
     sampling,
     split_norm,
+    streams,
     table,
 )
 
@@ -26,9 +29,11 @@ REFERENCE_KERNELS = Kernels(
     accept_tokens=table.accept_tokens,
     add_rms_norm=norm.add_rms_norm,
     adjust_logits=logit_adjustments.adjust_logits,
+    attend_compressed=compressed_attention.attend_compressed,
     attend_expanded=latent_prefill.attend_expanded,
     choose_experts=experts.choose_experts,
     choose_keys=indexer.choose_keys,
+    compress=compressed_attention.compress,
     convolve=convolution.convolve,
     delta_by_block=delta_net.delta_by_block,
     delta_by_token=delta_net.delta_by_token,
@@ -40,12 +45,15 @@ REFERENCE_KERNELS = Kernels(
     gate_rows=gates.gate_rows,
     gated_linear=linear.gated_linear,
     gelu_and_mul=activation.gelu_and_mul,
+    keep_recent=compressed_attention.keep_recent,
     linear=linear.linear,
     linear_partials=linear.linear_partials,
     mean_squares=split_norm.mean_squares,
     mix_experts=experts.mix_experts,
     mix_routed=routed_rows.mix_routed,
     mul_by_sigmoid=gates.mul_by_sigmoid,
+    mix_streams=streams.mix_streams,
+    norm_and_turn=compressed_attention.norm_and_turn,
     norm_by_means=split_norm.norm_by_means,
     norm_heads=gates.norm_heads,
     pack_routed=routed_rows.pack_routed,
@@ -59,5 +67,6 @@ REFERENCE_KERNELS = Kernels(
     rope_and_store_index=indexer.rope_and_store_index,
     rope_and_store_latent=rope.rope_and_store_latent,
     sample=sampling.sample,
+    score_experts=expert_scores.score_experts,
     silu_and_mul=activation.silu_and_mul,
 )

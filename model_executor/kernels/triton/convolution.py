@@ -110,21 +110,35 @@ def convolve(
     count, channels = x.shape
     ring, tokens = state.shape[1], batch.tokens
     out = x.new_empty(count, channels)
-    grid = (ceil_div(channels, TILE_CHANNELS.value), ceil_div(count, TILE_TOKENS.value))
-    _convolve[grid](
+    _convolve[_grid(x)](
         x_ptr=x, weight_ptr=weight, state_ptr=state, request_indices_ptr=batch.request_indices,
         positions_ptr=tokens.positions, snapshots_ptr=batch.snapshots, kv_slots_ptr=tokens.kv_slots,
         out_ptr=out, count=count,
         X_STRIDE=x.stride(0), STATE_STRIDE=state.stride(1), CHANNELS=channels, TAPS=weight.shape[1],
         RING=ring, ACTIVATES=activates, PAGE=page_size, **launch_options(overlap=True),
     )  # fmt: skip
-    if count <= TILE_TOKENS.value:
-        return out
     # Saving is a second launch, since a request's first tiles read state that its last replaces.
-    _keep_inputs[grid](
-        x_ptr=x, state_ptr=state, request_indices_ptr=batch.request_indices,
-        positions_ptr=tokens.positions, kv_slots_ptr=tokens.kv_slots, count=count,
-        X_STRIDE=x.stride(0), STATE_STRIDE=state.stride(1), CHANNELS=channels, RING=ring,
+    if count > TILE_TOKENS.value:
+        keep_inputs(x, state, batch.request_indices, tokens.positions, tokens.kv_slots, page_size)
+    return out
+
+
+def keep_inputs(
+    x: Tensor,
+    state: Tensor,
+    request_indices: Tensor,
+    positions: Tensor,
+    kv_slots: Tensor,
+    page_size: int,
+) -> None:
+    count, channels = x.shape
+    _keep_inputs[_grid(x)](
+        x_ptr=x, state_ptr=state, request_indices_ptr=request_indices, positions_ptr=positions,
+        kv_slots_ptr=kv_slots, count=count,
+        X_STRIDE=x.stride(0), STATE_STRIDE=state.stride(1), CHANNELS=channels, RING=state.shape[1],
         PAGE=page_size, **launch_options(overlap=True),
     )  # fmt: skip
-    return out
+
+
+def _grid(x: Tensor) -> tuple[int, int]:
+    return ceil_div(x.shape[1], TILE_CHANNELS.value), ceil_div(len(x), TILE_TOKENS.value)

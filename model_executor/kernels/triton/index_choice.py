@@ -15,7 +15,7 @@ from torch import Tensor
 from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.launching import await_inputs, launch_options
 
-LANES_PER_CHOICE = 4
+LANES_PER_CHOICE, LANES_PER_WARP, MOST_WARPS = 4, 512, 16
 # A level is an int32 that is ordered as its score is. A NaN counts as an infinity.
 INFINITY = tl.constexpr(0x7F800000)
 ABSENT = tl.constexpr(-INFINITY.value - 1)
@@ -154,5 +154,5 @@ def choose_keys(
         table_ptr=page_table, lists_ptr=out.new_empty(count, block), out_ptr=out,
         table_stride=page_table.stride(0), row_vectors=scores.shape[1] // 4,
         TOP_K=top_k, PAGE=page_size, BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16), **launch_options(overlap=True),
+        num_warps=min(max(block // LANES_PER_WARP, 1), MOST_WARPS), **launch_options(overlap=True),
     )  # fmt: skip

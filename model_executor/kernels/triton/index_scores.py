@@ -26,6 +26,7 @@ PROGRAMS_PER_MULTIPROCESSOR = 4
 def _score_blocks(
     query_ptr, weights_ptr, keys_ptr, out_ptr, items_ptr, first_items_ptr, pages_ptr,
     tile_count, table_stride, out_stride,
+    WEIGHTS_STRIDE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     TOP_K: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
@@ -47,7 +48,7 @@ def _score_blocks(
     present = (offsets < token_count) & (heads < HEADS)
     tokens = (first_token + offsets).to(tl.int64)
     query = load_heads(query_ptr + tokens * QUERY_STRIDE + heads * DIM, present, DIM, BLOCK_DIM)
-    weights = tl.load(weights_ptr + tokens * HEADS + heads, present, 0.0).to(tl.float32)
+    weights = tl.load(weights_ptr + tokens * WEIGHTS_STRIDE + heads, present, 0.0).to(tl.float32)
     own = (first_offset + tl.arange(0, BLOCK_TOKENS))[None, :]
     rows = out_ptr + (first_token + own).to(tl.int64) * out_stride
     for start in range(first_key, end_key, BLOCK_KEYS):
@@ -79,7 +80,7 @@ def plan_index_scores(tiles: QueryTiles, top_k: int, uniform: bool = False) -> S
             query_ptr=query.heads, weights_ptr=query.weights, keys_ptr=cache.keys, out_ptr=out,
             items_ptr=plan.items, first_items_ptr=plan.first_items, pages_ptr=tiles.page_table,
             tile_count=tile_count, table_stride=tiles.page_table.stride(0),
-            out_stride=out.stride(0),
+            out_stride=out.stride(0), WEIGHTS_STRIDE=query.weights.stride(0),
             QUERY_STRIDE=query.heads.stride(0), HEADS=heads, DIM=dim, PAGE=cache.keys.shape[2],
             TOP_K=top_k, BLOCK_TOKENS=block_tokens, BLOCK_HEADS=block_heads,
             BLOCK_DIM=block_for(dim, at_least=16), BLOCK_KEYS=KEY_UNIT.value,

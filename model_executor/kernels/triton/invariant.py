@@ -13,6 +13,7 @@ from torch import Tensor
 from distributed.topology import ceil_div
 from model_executor.kernels.triton import (
     activation,
+    compressed_attention,
     experts,
     four_bit,
     fp8_linear,
@@ -90,6 +91,7 @@ INVARIANT_TRITON_KERNELS = replace(
     TRITON_KERNELS,
     four_bit_gated=partial(four_bit.four_bit_gated, uniform=True),
     four_bit_linear=partial(four_bit.four_bit_linear, uniform=True),
+    attend_compressed=partial(compressed_attention.attend_compressed, uniform=True),
     fp8_linear=partial(fp8_linear.fp8_linear, uniform=True),
     fp8_mlp=partial(fp8_linear.fp8_mlp, uniform=True),
     gated_linear=gated_linear,

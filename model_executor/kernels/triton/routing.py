@@ -73,6 +73,7 @@ def _route(
     EXPERTS: tl.constexpr, LOCAL_EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+    PRESCORED: tl.constexpr,
 ):  # fmt: skip
     """Route one token. `route` and `Routes` have the shapes."""
     await_inputs()
@@ -81,7 +82,9 @@ def _route(
     exists = experts < EXPERTS
     wanted = tl.where(tl.load(is_real_ptr + token) != 0, TOP_K, 0)
     logits = tl.load(logits_ptr + token * EXPERTS + experts, exists, -INF)
-    if SIGMOID:
+    if PRESCORED:
+        scores = tl.where(exists, logits, 0.0)
+    elif SIGMOID:
         scores = tl.sigmoid(logits)
     else:
         scores = tl.exp(logits - tl.max(logits))
@@ -160,7 +163,7 @@ def _route_among(
         EXPERTS=count, LOCAL_EXPERTS=len(own), TOP_K=routing.top_k, SIGMOID=routing.biased_sigmoid,
         NORMALIZE=routing.normalize, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
         BLOCK_EXPERTS=block_for(count), BLOCK_K=block_for(routing.top_k),
-        BLOCK_GROUPS=block_for(routing.groups),
+        BLOCK_GROUPS=block_for(routing.groups), PRESCORED=routing.prescored,
         num_warps=1, **launch_options(overlap=True),
     )  # fmt: skip
     return routes

@@ -19,7 +19,7 @@ from model_executor.weights.methods.scheme import HEAD_MODULE, Scheme
 QUANTIZATIONS = sorted(
     {*METHODS, "awq_marlin", "gptq_marlin", "modelopt_fp4", "modelopt_fp8", "moe_wna16", "w8a8_fp8"}
 )
-BY_HEAD_MODULES = ("kv_b_proj",)
+BY_HEAD_MODULES = ("kv_b_proj", "wo_a")
 # A delta net's gates have a row or two for each head. Block FP8 leaves them alone.
 NARROW_MODULES = ("in_proj_ba", "in_proj_b", "in_proj_a")
 Formats = tuple[tuple[str, Format], ...]

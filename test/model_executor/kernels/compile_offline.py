@@ -24,7 +24,7 @@ from triton.runtime import driver
 from model_executor.kernels.triton.invariant import INVARIANT_TRITON_KERNELS as DETERMINISTIC
 from model_executor.kernels.triton.suite import TRITON_KERNELS as USUAL
 
-NAMES_WITH_DOTS = ("gemm", "attend", "per_head", "_blocks")
+NAMES_WITH_DOTS = ("gemm", "attend", "per_head", "_blocks", "spread_streams")
 PTX_VERSION = 87  # CUDA 12.8's, the first that knows all these GPUs.
 
 
@@ -37,6 +37,7 @@ def heaviest_cases(gpu):
     yield "delta net", partial(workloads.delta_net, USUAL)
     yield "attention", partial(workloads.attention, USUAL, dim=256, tile_tokens=1)
     yield "attention", partial(workloads.attention, USUAL, dim=512, tile_tokens=32)
+    yield "compressed attention", partial(workloads.compressed_attention, USUAL, tokens=512)
     yield "deterministic attention", partial(workloads.attention, DETERMINISTIC, 256, 1)
     yield "deterministic MLP", partial(workloads.mlp, DETERMINISTIC, rows=64)
     if gpu.has_full_shared_memory:  # Other GPUs leave this to cuBLAS.
@@ -62,6 +63,11 @@ def all_cases(gpu):
                     attention = partial(workloads.attention, kernels, dim, tokens, fp8=fp8)
                     yield case + "attention", attention
     yield "MLA prefill", partial(workloads.mla_prefill, USUAL)
+    yield "streams", partial(workloads.streams, USUAL, rows=64)
+    for prefix, fp8 in formats.items():
+        for heads in (8, 64):
+            attention = partial(workloads.compressed_attention, USUAL, 512, heads, fp8=fp8)
+            yield prefix + "compressed attention", attention
     if gpu.has_fp8_units:
         yield "FP8 MLA heads", partial(workloads.mla_fp8_heads, USUAL)
     yield "float32 attention", partial(workloads.attention, USUAL, 256, 32, dtype=torch.float32)

@@ -38,6 +38,7 @@ def test_the_heaviest_launches_fit(compiled, gpu):
         "attention",
         "deterministic MLP",
         "delta net",
+        "compressed attention",
     }
     if gpu.has_fp8_units:
         expected |= {"FP8 experts", "FP8 MLA decode", "FP8 MLP"}

@@ -19,7 +19,10 @@ CONFIGS = Path(__file__).parents[2] / "support/model_configs"
 H100, H200 = 81_559 * 2**20, 143_771 * 2**20
 QWEN_35B, MINIMAX = "Qwen--Qwen3.5-35B-A3B", "MiniMaxAI--MiniMax-M2.7"
 V32, GLM5, GLM52 = "deepseek-ai--DeepSeek-V3.2", "zai-org--GLM-5-FP8", "zai-org--GLM-5.2"
+V4 = "deepseek-ai--DeepSeek-V4-Flash"
 GEMMA_26B, GEMMA_31B = "google--gemma-4-26B-A4B", "nvidia--Gemma-4-31B-IT-NVFP4"
+
+DSPARK = {"speculative_algorithm": "DSPARK", "speculative_draft_model_path": CONFIGS}
 
 
 @pytest.fixture
@@ -58,6 +61,7 @@ def parameter_count(spec):
         (V32, 671, {"tp_size": 8}),
         (GLM5, 744, {"tp_size": 8}),
         (GLM52, 744, {"tp_size": 16}),
+        (V4, 284, {"tp_size": 2}),
         (MINIMAX, 230, {"tp_size": 8, "ep_size": 8}),
     ],
 )
@@ -82,6 +86,14 @@ def test_a_sparse_model_fits_with_dp_attention_and_its_mtp_layer(released, name,
     layout = {"tp_size": gpus, "attn_dp_size": gpus, "ep_size": gpus}
     config = released(name, quantization="fp8", speculative_algorithm="NEXTN", **layout)
     assert estimate_budget(config, 0, H200).kv_tokens > 50_000
+
+
+@pytest.mark.parametrize(("gpus", "groups"), [(8, 1), (8, 8), (16, 2), (16, 16)])
+def test_v4_fits_with_its_fp4_experts_and_compressed_cache(released, gpus, groups):
+    config = fit_slot_state(released(V4, tp_size=gpus, attn_dp_size=groups, ep_size=gpus), H200)
+    assert config.target.spec.weight_bytes(UNSPLIT, 2) == pytest.approx(157e9, rel=0.01)
+    assert config.limits.page_size == 128
+    assert estimate_budget(config, 0, H200).kv_tokens > 10_000_000
 
 
 @pytest.mark.parametrize(
@@ -184,7 +196,12 @@ def test_minimax_stops_on_the_token_that_its_config_lacks(released):
         (V32, {"index_topk": 8192}, {}, "index_topk is 8192, and the most is 4096"),
         (GLM52, {"indexer_types": ["shared"] * 78}, {}, "first layer must have an indexer"),
         (GLM52, {"indexer_types": ["full"]}, {}, "indexer_types does not have"),
-        ("deepseek-ai--DeepSeek-V4-Flash", {}, {}, "DeepSeek-V4 is not supported"),
+        (V4, {}, {"speculative_algorithm": "EAGLE"}, "EAGLE is not supported for DeepSeek-V4"),
+        (V4, {}, DSPARK, "DSPARK is not supported for DeepSeek-V4"),
+        (V4, {}, {"tp_size": 16}, "8 output groups cannot be split 16 ways"),
+        (V4, {"scoring_func": "sigmoid"}, {}, "scoring_func"),
+        (V4, {"compress_ratios": [0, 4]}, {}, "must have an entry for each layer"),
+        (V4, {"expert_dtype": "fp6"}, {}, "'fp6'"),
         ("deepseek-ai--DeepSeek-V4.1-Flash", {}, {}, r"DeepSeek-V4\.1 is not supported"),
         (MINIMAX, {"qk_norm_type": "per_head"}, {}, "qk_norm_type"),
         (MINIMAX, {"attn_type_list": [0] * 62}, {}, "attn_type_list"),
