@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import astuple, replace
 
 from benchmark.display import write_json
+from benchmark.rank.blocks import time_by_block
 from benchmark.rank.kernel_times import PROFILED_REPLAYS, added_time, profile_replays
 from benchmark.rank.lone_rank import LoneRank, open_device, time_replays
 from benchmark.rank.report import CollectiveRow, KernelRow, Report, print_kernels, print_summary
@@ -20,6 +21,7 @@ from model_executor.planning.config import ExecutorConfig
 from model_executor.planning.layer_tables import without_layer_tables
 from model_executor.planning.step_time import Rates, time_by_part
 from model_executor.planning.step_work import StepWork
+from model_executor.specs.deepseek_v4 import SoftplusExpertsSpec
 from runtime.flags.config import read_config, topology_of
 from runtime.flags.parser import build_parser, parse_flags
 from runtime.flags.values import checked, index, positive_int
@@ -64,7 +66,6 @@ def read_rank_config(flags: Namespace) -> ExecutorConfig:
         raise StartupError(f"--rank {flags.rank} must be below --tp-size {topology.tp_size}")
     flags.model_path = model_path(flags.model_path)
     flags.max_running_requests = flags.batch * topology.dp_size
-    flags.max_total_tokens = flags.batch * round_up(flags.context, flags.page_size)
     flags.cuda_graph_bs = [flags.batch]
     flags.cuda_graph_max_bs = None
     flags.graph_backend = "static"
@@ -75,13 +76,17 @@ def read_rank_config(flags: Namespace) -> ExecutorConfig:
     config = without_layer_tables(read_config(flags)).resolve_auto(has_gpu=True)
     if flags.context >= (longest := config.limits.context_length):
         raise StartupError(f"--context {flags.context} must be below the context length, {longest}")
-    return config
+    tokens = flags.batch * round_up(flags.context, config.limits.page_size)
+    return replace(config, max_total_tokens=tokens)
 
 
 def two_depths(config: ExecutorConfig, added: int) -> list[ExecutorConfig]:
     """The model up to its first layer with experts, and with `added` more layers."""
     spec = config.target.spec
     base = 1 + next((i for i, layer in enumerate(spec.layers) if layer.mlp.has_experts), 0)
+    # With random weights, a table that routes by token id sends every token to the same experts.
+    mlps = (one.mlp for one in spec.layers if isinstance(one.mlp, SoftplusExpertsSpec))
+    base = max(base, sum(mlp.hashed_ids > 0 for mlp in mlps))
     if base + added > len(spec.layers):
         raise StartupError(f"--layers can be at most {len(spec.layers) - base} for this model")
     specs = (replace(spec, layers=spec.layers[:depth]) for depth in (base, base + added))
@@ -130,12 +135,15 @@ def measure(flags: Namespace, shorter: LoneRank, longer: LoneRank) -> Report:
     )
 
 
-def profile_kernels(shorter: LoneRank, longer: LoneRank, layers: int) -> list[KernelRow]:
-    times = added_time(profile_replays(shorter), profile_replays(longer), layers * PROFILED_REPLAYS)
+def add_profile(report: Report, shorter: LoneRank, longer: LoneRank, layers: int) -> None:
+    before, after = profile_replays(shorter), profile_replays(longer)
+    times = added_time(before, after, layers * PROFILED_REPLAYS)
     if not times:
         raise StartupError("the profiler recorded no kernels; it needs CUPTI")
     rows = [KernelRow(*kernel, kernel.part, *astuple(time)) for kernel, time in times.items()]
-    return sorted(rows, key=lambda row: row.us, reverse=True)
+    report.kernels = sorted(rows, key=lambda row: row.us, reverse=True)
+    if (spec := longer.config.target.spec).streams:
+        report.blocks = time_by_block(after, spec.layers, layers, PROFILED_REPLAYS)
 
 
 def _run() -> None:
@@ -150,7 +158,7 @@ def _run() -> None:
     write_json(flags.output, report)
     # The profiler comes last, since it slows launches even after it has stopped.
     if longer.is_cuda:
-        report.kernels = profile_kernels(shorter, longer, flags.layers)
+        add_profile(report, shorter, longer, flags.layers)
         print_kernels(report)
         write_json(flags.output, report)
     print(f"Wrote {flags.output}")

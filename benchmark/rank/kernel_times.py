@@ -19,7 +19,7 @@ PROFILED_REPLAYS = 10
 # A kernel belongs to the first part whose pattern is in its name, and otherwise to "other". One
 # kernel may multiply for experts and for dense layers, so a name cannot tell those apart.
 PART_PATTERNS = {
-    "attention": r"attend|attention|mla|merge|plan_splits|plan_shares|score_blocks|choose_keys",
+    "attention": r"attend|attention|mla|merge|plan_s(plit|hare)s|score_blocks|choose_keys|compress",
     "gemms": r"gemm|gemv|nvjet|cutlass|cublas|per_head|sum_partials",
 }
 

@@ -16,6 +16,12 @@ class KernelRow(msgspec.Struct):
     resident_us: float
 
 
+class BlockRow(msgspec.Struct):
+    name: str
+    us: float
+    published_us: float | None
+
+
 class CollectiveRow(msgspec.Struct):
     op: str
     ranks: int
@@ -42,6 +48,7 @@ class Report(msgspec.Struct):
     experts_roofline_us: float  # Their share of the GEMMs' roofline.
     collectives: list[CollectiveRow]
     kernels: list[KernelRow]
+    blocks: list[BlockRow] = []  # Only for DeepSeek-V4.
 
 
 def print_summary(report: Report) -> None:
@@ -83,3 +90,13 @@ def print_kernels(report: Report) -> None:
         "Kernels overlap, so each instant is charged to the running kernel that ends first.\n"
         "'Resident' is from start to end, with any wait for the kernel before. It does not add up."
     )
+    if report.blocks:
+        print()
+        print_table(
+            ("a block, with its projections", "µs", "published µs"),
+            [(row.name, number(row.us), number(row.published_us)) for row in report.blocks],
+        )
+        print(
+            "\nThe published times are aiconfigurator's for SGLang 0.5.14 on an H100. They are\n"
+            "for DeepSeek-V4-Flash with whole heads, at --batch 64 and --context 8192."
+        )

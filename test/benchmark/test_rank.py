@@ -4,10 +4,12 @@ from collections import Counter
 
 import pytest
 import torch
+from msgspec.structs import astuple
 from oracle import greedy
 from rank_patch import patched_ranks
 
 from benchmark.rank import __main__ as command
+from benchmark.rank.blocks import time_by_block
 from benchmark.rank.kernel_times import Kernel, Launch, added_time, charge, launches_in
 from benchmark.rank.lone_rank import LoneRank, open_device
 from benchmark.rank.stub import AbsentPeers, StubRankSet
@@ -182,6 +184,38 @@ def test_the_default_is_a_rank_of_deepseek_v3_on_32_gpus():
     assert config.target.spec.weight_bytes(Topology().placement(0), 2) == pytest.approx(
         673e9, 0.001
     )
+
+
+def test_v4_is_timed_by_block_after_its_hashed_layers():
+    flags = parse_flags(["--model-path=deepseek-v4-flash", "--context=200"], command._parser())
+    config = command.read_rank_config(flags)
+    assert config.max_total_tokens == 128 * 256
+    layers = command.two_depths(config, 3)[1].target.spec.layers
+    assert [layer.mixer.ratio for layer in layers] == [0, 0, 4, 128, 4, 128]
+
+    mixing, step = [("_spread_streams", 1), ("_collapse_streams", 2)], [("embed", 1000)]
+    for index in range(len(layers)):
+        step += [*mixing, ("_gemm", 10), ("_attend", 10 * index), *mixing, ("_gemm", 7)]
+    launches, now = [], 0
+    for name, us in [*step, *mixing, ("head", 1000)] * 2:
+        launches.append(Launch(Kernel(name, ()), now - 0.5, now := now + us))  # They overlap.
+    assert {astuple(row) for row in time_by_block(launches[::-1], layers, 3, replays=2)} == {
+        ("attention at a ratio of 128", 50, 114),
+        ("attention at a ratio of 4", 50, 259),
+        ("experts", 7, None),
+        ("stream mixing, twice", 6, 24),
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_command_runs_v4(tiny, tmp_path, monkeypatch, device):
+    output, layout = tmp_path / "rank.json", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}
+    flags = {"device": device, "output": output, "layers": 2, "replays": 2} | layout
+    monkeypatch.setattr(sys, "argv", ["", *arguments(tiny("deepseek_v4").path, **flags)])
+    command.main()
+    report = json.loads(output.read_text())
+    assert list(report["step_us"]) == ["1", "3"] and report["roofline_us"]["attention"] > 0
+    assert len(report["blocks"]) == (4 if device == "cuda" else 0)
 
 
 @pytest.mark.parametrize(
