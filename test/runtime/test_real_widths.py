@@ -25,6 +25,8 @@ LIMITS = {"context_length": 4096, "max_total_tokens": 32_768, "skip_tokenizer_in
 # Two layers of a hybrid model must be one of each kind.
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"]}
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
+COMPRESSED = {"compress_ratios": [4, 128], "num_hash_layers": 1}
+SHARED_CHOICE = {"indexer_types": ["full", "shared"], "mlp_layer_types": ["dense", "sparse"]}
 # transformers 5.17 ignores MiniMax's `rotary_dim`, and reads only this spelling of it.
 MINIMAX_ROPE = {"partial_rotary_factor": 0.5}
 # Each benchmarked shape, and the keys that its test changes.
@@ -37,10 +39,12 @@ BENCHMARKED = {
     "qwen3-235b-rank": {},
     "qwen3-next-12": DELTA_NET,
     "deepseek-v3.2-rank": {},
+    "deepseek-v4-flash": COMPRESSED | {"n_routed_experts": 16},
 }
 RELEASED = {
     "Qwen--Qwen3.5-27B": DELTA_NET,
     "zai-org--GLM-4.5-Air": {"n_routed_experts": 16, "num_nextn_predict_layers": 0},
+    "zai-org--GLM-5.2": SHARED_CHOICE | {"n_routed_experts": 16, "num_nextn_predict_layers": 0},
     "MiniMaxAI--MiniMax-M2.7": {"num_local_experts": 16, "attn_type_list": [1, 1]} | MINIMAX_ROPE,
     "google--gemma-4-26B-A4B": WINDOWED | {"num_experts": 16},
     "nvidia--Gemma-4-31B-IT-NVFP4": WINDOWED,
@@ -71,6 +75,9 @@ def save_two_layers(shape, folder):
         half = transformers.AutoModelForCausalLM.from_config(
             two_layers(shape), dtype=torch.bfloat16
         )
+    for name, table in half.named_buffers():
+        if name.endswith("tid2eid"):  # It starts by sending every token to one expert.
+            table.random_(half.config.n_routed_experts)
     half.save_pretrained(folder)
     return half.eval()
 
@@ -114,7 +121,8 @@ def test_fp8_activations_and_cache_cost_about_what_fp8_weights_do(shape, tmp_pat
     plain = save_two_layers(shape, tmp_path).float()
     rounded = copy.deepcopy(plain)
     for name, weight in rounded.named_parameters():
-        if re.search(r"(?<!weights)_proj(?!_ba)|indexer\.w[qk]", name):
+        is_pooling = re.search(r"compressor.*(kv|gate)_proj", name)
+        if re.search(r"(?<!weights)_proj(?!_ba)|indexer\.w[qk]", name) and not is_pooling:
             weight.copy_(Fp8Matrix.quantize(weight).dequantize(torch.float32))
     assert_within_twice_the_error(shape, tmp_path, rounded, plain, **SETTINGS["both"])
 

@@ -136,6 +136,7 @@ def _collapse_streams(
 
 def mix_streams(branch: Tensor | None, streams: Tensor, mixing: Tensor, gate: StreamGate) -> Tensor:
     """`branch` may be split-K partials."""
+    assert branch is None or branch.is_contiguous()
     (rows, count, hidden), gates = streams.shape, len(gate.bias)
     parts, block_gates = ceil_div(hidden, PART_COLUMNS), block_for(gates + 1, at_least=16)
     sums, out = mixing.new_empty(rows, parts, block_gates), streams.new_empty(rows, hidden)
