@@ -73,6 +73,7 @@ def release(tmp_path_factory):
     torch.manual_seed(0)
     model = transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(**deepcopy(plain)))
     vary_constants(model)
+    model.model.layers[0].mlp.gate.tid2eid[::5] = 3  # Nothing forbids listing an expert twice.
     model.save_pretrained(folder / "saved")
 
     stored, restored = {"mtp.0.attn.wq_a.scale": torch.ones(1, 1)}, {}

@@ -256,8 +256,9 @@ def vary_constants(model):
     for key, tensor in model.state_dict().items():
         if tensor.ndim == 1 or "sconv" in key or key.endswith(("proj_bias", "position_bias")):
             tensor.add_(torch.randn_like(tensor) * 0.2)
-        if key.endswith("tid2eid"):  # Some rows list an expert twice.
-            tensor.random_(model.config.n_routed_experts)
+        if key.endswith("tid2eid"):
+            order = torch.rand(len(tensor), model.config.n_routed_experts).argsort()
+            tensor.copy_(order[:, : tensor.shape[1]])
         if key.endswith("A_log"):  # Its default forgets the state within a token or two.
             tensor.uniform_(-6, -1)
 
