@@ -18,6 +18,8 @@ class AdmissionPlan(NamedTuple):
     cached_pages: int  # How many of its first pages come from the radix tree or the host tier.
     snapshot: int  # The slot state that goes with the cached pages, unless the host has it.
     cost: int  # By how much `available_pages` would fall.
+    # With layer tables: the radix tree is short too, so `cost` was raised past `available_pages`.
+    lacks_token_pages: bool = False
 
 
 class CacheManager:

@@ -46,7 +46,8 @@ class WindowedCacheManager(CacheManager):
     """It counts pages as `footprint` does, so the policy still has one resource to share out."""
 
     def __init__(self, config: SchedulerConfig, page_count: int, host: NoHostTier) -> None:
-        super().__init__(config, token_pages(config, page_count), host)
+        self._token_pages = token_pages(config, page_count)
+        super().__init__(config, self._token_pages, host)
         self.page_count = page_count
         self._table_count = config.kv_tables
         self._pool = BundlePool(page_count * self._table_count)
@@ -71,17 +72,25 @@ class WindowedCacheManager(CacheManager):
         wanted = {one for group in self._groups for one in self._reused(request, group, cached)}
         held = (bundle for span in self._spans[victim] for bundle in span.bundles)
         freed = sum(len(one.pages) for one in held if one.holders == 1 and one not in wanted)
-        return freed // self._table_count
+        freed //= self._table_count
+        if not admission.lacks_token_pages:
+            return freed
+        in_tree = super().pages_freed(victim, request, admission)
+        return min(freed, in_tree * self.page_count // self._token_pages)
 
     def place(self, request: Request) -> AdmissionPlan | None:
-        admission = super().place(request)
-        if admission is None or admission.cost > self._tree.available_pages:
+        if (admission := super().place(request)) is None:
             return None
         cached, cost = admission.cached_pages, 0
         for group in self._groups:
             unheld = sum(not (one and one.holders) for one in self._reused(request, group, cached))
             cost += len(group.tables) * (unheld + self._first_end(request, group, cached) - cached)
-        return admission._replace(cost=ceil_div(cost, self._table_count))
+        cost = ceil_div(cost, self._table_count)
+        if (lacking := admission.cost - self._tree.available_pages) > 0:
+            # The policy sees only the pool, so the tree's shortage counts as the same share of it.
+            shortage = ceil_div(lacking * self.page_count, self._token_pages)
+            cost = max(cost, self.available_pages + shortage)
+        return admission._replace(cost=cost, lacks_token_pages=lacking > 0)
 
     def extend(self, request: Request, length: int, plan: StepPlan) -> bool:
         self._slide(request)

@@ -1,6 +1,6 @@
 """What sliding windows give back, and which prefixes stay usable. test_fuzz.py has the rest."""
 
-from fake_device import Loop
+from fake_device import Loop, steps_to_first_token
 
 from scheduler.config import SchedulerConfig
 from scheduler.footprint import requests_fitting
@@ -40,3 +40,22 @@ def test_in_a_full_pool_a_shared_prefix_is_computed_again_once_and_then_kept():
     loop = Loop(LIMITS, 30)
     specs = [RequestSpec(index, [1] * 40 + [index + 2] * 120, 1) for index in range(4)]
     assert [loop.serve(spec).cached_tokens for spec in specs] == [0, 0, 40, 40]
+
+
+def crowded_with_long_requests():
+    """Requests near the context length use up the radix tree's pages along with the pool's."""
+    loop = Loop(LIMITS, 60)
+    loop.add(*(RequestSpec(index, [index + 1] * 200, 50) for index in range(4)))
+    loop.step_until(lambda: 2 in loop.outputs)
+    return loop
+
+
+def test_a_high_priority_preempts_long_requests():
+    loop, urgent = crowded_with_long_requests(), RequestSpec(9, [9] * 200, 1, priority=1)
+    steps_to_first_token(loop, urgent)
+    assert [*loop.finished] == [9]
+    assert loop.scheduler.load().num_retractions == 1
+
+
+def test_a_short_request_passes_a_long_one_that_waits_for_pages():
+    assert steps_to_first_token(crowded_with_long_requests(), RequestSpec(9, [9] * 3, 1)) == 1
