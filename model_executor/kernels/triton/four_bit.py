@@ -11,8 +11,8 @@ from model_executor.kernels.four_bit_matrix import FourBitMatrix
 from model_executor.kernels.gpu import current_gpu
 from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.expert_tiles import Epilogue, count_tiles
-from model_executor.kernels.triton.four_bit_hopper import four_bit_hopper_gemm
-from model_executor.kernels.triton.four_bit_hopper_warps import REGISTERS
+from model_executor.kernels.triton.four_bit_gluon import four_bit_gluon_gemm
+from model_executor.kernels.triton.four_bit_persistent import REGISTERS
 from model_executor.kernels.triton.four_bit_portable import four_bit_gemm, unpack_matrix
 from model_executor.kernels.triton.four_bit_tilings import (
     UNIFORM,
@@ -20,6 +20,7 @@ from model_executor.kernels.triton.four_bit_tilings import (
     Tiling,
     dense_tiling,
     expert_tiling,
+    has_warpgroups,
 )
 from model_executor.kernels.triton.launching import launch_options
 from model_executor.kernels.triton.linear import gated_linear, linear
@@ -60,11 +61,12 @@ def multiply(
     else:
         (tokens, top_k), experts = routes.weights.shape, matrix.shape[0]
         tiles = count_tiles(routes, experts, tiling.tokens)
-    kernel: Any = four_bit_hopper_gemm if tiling.chunks else four_bit_gemm
+    kernel: Any = four_bit_gluon_gemm if tiling.chunks else four_bit_gemm
     grid = ceil_div(outputs * (1 + gated), tiling.rows), tiles, tiling.splits
     options: dict[str, Any] = {}
     if tiling.chunks:
         options = {"CHUNKS": tiling.chunks, "PERSISTENT": tiling.persistent}
+        options["BY_WARPGROUP"] = has_warpgroups(current_gpu())
     if tiling.persistent:
         grid, options["maxnreg"] = (current_gpu().multiprocessors, 1, 1), REGISTERS
     kernel[grid](
@@ -88,17 +90,17 @@ def unpack(matrix: FourBitMatrix, like: Tensor) -> Tensor:
     return out
 
 
-def _suits_hopper(x: Tensor, matrix: FourBitMatrix) -> bool:
+def _suits_gluon(x: Tensor, matrix: FourBitMatrix) -> bool:
     """That kernel copies 16 bytes at a time, and unpacks E2M1 codes only to bfloat16."""
     dtypes = (torch.bfloat16, torch.float16) if matrix.encoding == "int4" else (torch.bfloat16,)
     is_aligned = x.stride(0) % 8 == matrix.inputs % 8 == x.storage_offset() % 8 == 0
-    return current_gpu().capability == (9, 0) and x.dtype in dtypes and is_aligned
+    return x.dtype in dtypes and is_aligned
 
 
 def _shape(x: Tensor, matrix: FourBitMatrix, tokens: int, rows: int) -> GemmShape:
     group_bytes = matrix.scales.element_size() + (matrix.zeros is not None)
     row_bytes = CHUNK // 2 + ceil_div(CHUNK * group_bytes, matrix.group)
-    return GemmShape(block_for(tokens), rows, matrix.inputs, row_bytes, _suits_hopper(x, matrix))
+    return GemmShape(block_for(tokens), rows, matrix.inputs, row_bytes, _suits_gluon(x, matrix))
 
 
 def _dense_tiling(x: Tensor, matrix: FourBitMatrix, partials: bool, uniform: bool) -> Tiling | None:

@@ -1,4 +1,4 @@
-"""The 4-bit GEMM for any GPU and dtype, and the kernel that unpacks a whole matrix."""
+"""The 4-bit GEMM for any dtype and alignment, and the kernel that unpacks a whole matrix."""
 
 import triton
 import triton.language as tl
@@ -10,6 +10,7 @@ from model_executor.kernels.triton.four_bit_tile import (
     finish,
     source_rows,
     spread_pairs,
+    widen_e4m3,
 )
 from model_executor.kernels.triton.launching import await_inputs
 
@@ -46,8 +47,8 @@ def _load_chunk(
         even, odd = _float_from(pairs << 16), _float_from(pairs & 0xFFFF0000)
         if ENCODING == "mxfp4":
             scales = _float_from((scales.to(tl.uint32) + 126) << 23)
-        else:  # Shifted, an E4M3 is a float32 of its value / 2 ** 120.
-            scales = _float_from(scales.to(tl.uint32) << 20) * 2.0**120
+        else:
+            scales = widen_e4m3(scales)
             even, odd = even * 2.0**126, odd * 2.0**126
     return tl.join(even * scales, odd * scales).reshape(height, CHUNK)
 

@@ -53,6 +53,12 @@ def spread_pairs(words, ENCODING: tl.constexpr):
 
 
 @triton.jit
+def widen_e4m3(scales):
+    """From bytes to float32, with no FP8 units. Shifted, a byte is its value / 2 ** 120."""
+    return (scales.to(tl.uint32) << 20).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
 def finish(
     total, factors_ptr, bias_ptr, gain_ptr, first_matrix, matrices, rows, exists,
     ROWS: tl.constexpr, BIAS_ROWS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,

@@ -25,9 +25,9 @@ class Tiling(NamedTuple):
     rows: int  # Of the matrix. A gated tile gives half as many outputs.
     warps: int
     stages: int
-    chunks: int = 0  # Of inputs, in each stage of `four_bit_hopper`. 0 takes the portable kernel.
+    chunks: int = 0  # Of inputs, in each stage of `four_bit_gluon`. 0 takes the portable kernel.
     splits: int = 1  # Split-K: each split of the inputs gives one partial of the result.
-    persistent: bool = False  # Whether it takes `four_bit_hopper_warps`.
+    persistent: bool = False  # Whether it takes `four_bit_persistent`.
 
 
 class GemmShape(NamedTuple):
@@ -35,7 +35,7 @@ class GemmShape(NamedTuple):
     rows: int
     inputs: int
     row_bytes: int  # Of one row's chunk, with its scales and zeros.
-    suits_ring: bool  # If not, it takes the portable kernel.
+    suits_gluon: bool  # If not, it takes the portable kernel.
 
 
 UNIFORM = Tiling(tokens=32, rows=64, warps=4, stages=3)  # For deterministic mode, and for float32.
@@ -45,15 +45,21 @@ MANY_TOKENS = Tiling(256, 128, 4, 3, chunks=2, persistent=True)
 TILE_US = {SQUARE: 26, MANY_ROWS: 47, MANY_TOKENS: 43}  # One tile's time, for 4,096 inputs.
 
 
+def has_warpgroups(gpu: Gpu) -> bool:
+    """Whether it has Hopper's products, which read the tokens once for every four warps."""
+    return gpu.capability == (9, 0)
+
+
 @cache
 def dense_tiling(gpu: Gpu, shape: GemmShape, partials: bool) -> Tiling | None:
     """None where it is faster to unpack the matrix for cuBLAS."""
-    if shape.tokens >= (HOPPER_UNPACKED_FROM if shape.suits_ring else UNPACKED_FROM):
+    on_hopper = shape.suits_gluon and has_warpgroups(gpu)
+    if shape.tokens >= (HOPPER_UNPACKED_FROM if on_hopper else UNPACKED_FROM):
         return None
-    if shape.suits_ring and shape.tokens >= SQUARE.tokens and 2 * _tiles(shape, SQUARE) > gpu.wave:
+    if on_hopper and shape.tokens >= SQUARE.tokens and 2 * _tiles(shape, SQUARE) > gpu.wave:
         fitting = [one for one in TILE_US if _fits(gpu, shape, one)]
         return min(fitting, key=lambda one: TILE_US[one] * ceil_div(_tiles(shape, one), gpu.wave))
-    least, most = (8, 128) if shape.suits_ring else (16, 64)
+    least, most = 8 if shape.suits_gluon else 16, 128 if on_hopper else 64
     tiling = Tiling(min(max(shape.tokens, least), most), 64, 4, 4)
     # Many tokens' partials cost as much to write and read as a fuller GPU would save.
     room = gpu.wave * (MOST_RESIDENT if shape.tokens <= 16 else 2)
@@ -61,7 +67,7 @@ def dense_tiling(gpu: Gpu, shape: GemmShape, partials: bool) -> Tiling | None:
         if _tiles(shape, tiling) * splits <= room and shape.inputs % (splits * SPLIT_UNIT) == 0:
             tiling = tiling._replace(splits=splits)
             break
-    if not shape.suits_ring:
+    if not shape.suits_gluon:
         return tiling
     if tiling.tokens >= 64 and _tiles(shape, tiling) > room:  # More rows then share each token.
         tiling = tiling._replace(rows=128, warps=8)
@@ -75,11 +81,11 @@ def expert_tiling(gpu: Gpu, shape: GemmShape, top_k: int, experts: int, grouped:
     tokens = next((size for size in (8, 16, 32, 64) if 2 * pairs <= size * experts), 128)
     if not grouped:  # An expert's pairs are then not cut into tiles.
         tokens = max(tokens, shape.tokens)
-    if not shape.suits_ring:
+    if not shape.suits_gluon:
         return Tiling(min(max(tokens, 16), 64), 64 if tokens <= 32 else 128, 4, 3)
-    if tokens == 128:
+    if tokens == 128 and has_warpgroups(gpu):
         return MANY_ROWS
-    if tokens == 64:
+    if tokens >= 64:
         return Tiling(64, 128, 4, 3, chunks=2)
     if tokens == 32:
         return Tiling(32, 128, 8, 4, chunks=2)

@@ -1,35 +1,58 @@
-"""Compiles the 4-bit GEMM's forms for an H100, with no GPU, and prints ptxas's reports."""
+"""Compiles the 4-bit GEMM's forms with no GPU, and prints ptxas's reports."""
 
-import torch
+from functools import partial
+from unittest.mock import patch
+
 from compile_fp8_hopper import CompileOnly, OfflineDriver
+from gpus import A100, B200, L40S, RTX_5090
+from kernel_workloads import BF16, empty, ints
 from triton import knobs
 from triton.runtime import driver
 
 from model_executor.kernels.four_bit_matrix import FourBitMatrix
+from model_executor.kernels.gpu import H100
 from model_executor.kernels.triton import four_bit
 from model_executor.kernels.triton.expert_tiles import Epilogue
 from model_executor.kernels.triton.routing import Routes
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+def dense(tokens, *layout):
+    matrix = FourBitMatrix.allocate(*layout, (4096, 4096), BF16, "meta")
+    four_bit.four_bit_linear(empty(tokens, 4096), matrix, partials=True)
 
 
-def matrix(encoding, group, has_zeros, *shape):
-    return FourBitMatrix.allocate(encoding, group, has_zeros, shape, torch.bfloat16, "meta")
+def experts(tokens):
+    """The gated GEMM of gpt-oss-20b."""
+    matrix = FourBitMatrix.allocate("mxfp4", 32, False, (32, 2, 2880, 2880), BF16, "meta")
+    routes = Routes(empty(tokens, 4), ints(32) if tokens > 16 else None, ints(1))
+    epilogue = Epilogue(empty(32, 2, 2880), "swiglu_oai", 7.0)
+    four_bit.four_bit_expert_gemm(empty(tokens, 2880), matrix, routes, 32, epilogue, False)
+
+
+CASES = [
+    (H100, partial(dense, 1, "int4", 128, True)),
+    (H100, partial(dense, 2048, "int4", 32, True)),
+    (H100, partial(experts, 1)),
+    (H100, partial(experts, 8192)),
+    (A100, partial(dense, 16, "nvfp4", 16, False)),
+    (L40S, partial(dense, 64, "int4", 32, True)),
+    (RTX_5090, partial(experts, 8192)),
+    (B200, partial(dense, 1, "int4", 128, False)),
+]
 
 
 def main():
-    driver.set_active(OfflineDriver())
     knobs.compilation.always_compile = knobs.nvidia.dump_ptxas_log = True
-    four_bit.four_bit_hopper_gemm = CompileOnly(four_bit.four_bit_hopper_gemm)
-    four_bit.four_bit_linear(empty(1, 4096), matrix("int4", 128, True, 4096, 4096), partials=True)
-    four_bit.four_bit_gated(empty(64, 4096), matrix("nvfp4", 16, False, 8192, 4096))
-    ints, epilogue = empty(1, dtype=torch.int32), Epilogue(empty(32, 2, 2880), "swiglu_oai", 7.0)
-    for tokens, counts in ((1, None), (8192, ints)):
-        routes, gate_up = Routes(empty(tokens, 4), counts, ints), (32, 2, 2880, 2880)
-        weights = matrix("mxfp4", 32, False, *gate_up)
-        four_bit.four_bit_expert_gemm(empty(tokens, 2880), weights, routes, 32, epilogue, False)
+    knobs.compilation.disable_line_info = True
+    kernel = four_bit.four_bit_gluon_gemm
+    for gpu, work in CASES:
+        with (
+            patch("model_executor.kernels.gpu.describe_gpu", return_value=gpu),
+            patch.object(four_bit, "four_bit_gluon_gemm", CompileOnly(kernel)),
+        ):
+            driver.set_active(OfflineDriver(10 * gpu.capability[0] + gpu.capability[1]))
+            work()
+        print(f"{gpu.name} has {gpu.shared_memory}")
 
 
 if __name__ == "__main__":

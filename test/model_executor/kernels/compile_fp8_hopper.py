@@ -11,14 +11,17 @@ from model_executor.kernels.triton.fp8_rows import Fp8Rows
 
 
 class OfflineDriver:
+    def __init__(self, capability=90):
+        self.capability = capability
+
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps a target and its kernels for each device.
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", self.capability, 32)
 
 
 class CompileOnly:

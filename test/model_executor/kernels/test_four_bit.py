@@ -10,9 +10,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from gpus import L40S, substitute_gpu
 
 from model_executor.kernels.four_bit_matrix import FourBitMatrix
-from model_executor.kernels.gpu import H100
 from model_executor.kernels.interface import ExpertWeights
 from model_executor.specs.experts import Routing
 
@@ -103,11 +103,15 @@ def test_split_inputs_sum_to_the_whole(bench32):
 @pytest.mark.gpu
 @in_half
 @each_layout
-def test_every_tiling_matches_the_reference(bench, layout):
+@pytest.mark.parametrize("gpu", [None, L40S], ids=["own", "as_l40s"])
+def test_every_tiling_matches_the_reference(bench, layout, gpu, monkeypatch):
     from model_executor.startup.dry_run import compile_dry_run
 
+    if gpu:
+        substitute_gpu(monkeypatch, gpu)
+
     def check():
-        for rows in (1, 16, 30, 61, 125, 500, 1000, 4099):
+        for rows in (1, 16, 30, 61, 125, 500, 1000, 4099)[:: 2 if gpu else 1]:
             check_dense(bench, layout, rows, 4112, 2048)
             check_mixture(bench, layout, rows, 736, 352)
 
@@ -116,12 +120,12 @@ def test_every_tiling_matches_the_reference(bench, layout):
     check()
 
 
-def test_hoppers_forms_compile_and_fit():
+def test_the_gluon_forms_compile_and_fit():
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_four_bit.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    sizes = [int(size) for size in re.findall(r"(\d+) bytes of shared memory", done.stdout)]
-    assert len(sizes) == 4 and max(sizes) <= H100.shared_memory
+    sizes = re.findall(r"(\d+) bytes of shared memory\n.* has (\d+)", done.stdout)
+    assert len(sizes) == 8 and all(int(used) <= int(most) for used, most in sizes)
     assert "Performance Loss" not in done.stdout  # Serialised products, or an ignored setmaxnreg.

@@ -1,4 +1,4 @@
-"""Where a tile of `four_bit_hopper` finds its operands, and where its results go.
+"""Where a tile of `four_bit_gluon` finds its operands, and where its results go.
 
 `tensors` is the kernel's pointers, and `routes` is its counts, pairs and token count. A `tile` is
 its expert, and the start and the stop of its span of tokens, or of the expert's list of pairs.
@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from distributed.topology import ceil_div
-from model_executor.kernels.triton.four_bit_hopper_ring import NVFP4_SHORTFALL
+from model_executor.kernels.triton.four_bit_gluon_ring import NVFP4_SHORTFALL
 from model_executor.kernels.triton.four_bit_tile import CHUNK, finish, source_rows
 from model_executor.weights.formats import four_bit_spec
 
@@ -43,6 +43,7 @@ class Problem:
     has_gains: bool
     is_routed: bool
     is_grouped: bool
+    by_warpgroup: bool  # Hopper's asynchronous products. Otherwise each warp makes its own.
 
     @property
     def stacked(self) -> bool:

@@ -1,4 +1,4 @@
-"""The form of `four_bit_hopper` for many tokens, in which a program takes tile after tile.
+"""Hopper's form of `four_bit_gluon` for many tokens, in which a program takes tile after tile.
 
 One warpgroup copies, and two multiply half of the tile's rows each. They never wait for each other,
 so one unpacks or stores while the other has the tensor cores.
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from model_executor.kernels.triton.four_bit_hopper_ring import (
+from model_executor.kernels.triton.four_bit_gluon_ring import (
     allocate_ring,
     await_sums,
     copy_tokens,
@@ -17,7 +17,7 @@ from model_executor.kernels.triton.four_bit_hopper_ring import (
     multiply_stage,
     start_sums,
 )
-from model_executor.kernels.triton.four_bit_hopper_tile import (
+from model_executor.kernels.triton.four_bit_gluon_tile import (
     count_tiles,
     find_tile,
     store_results,
@@ -63,7 +63,7 @@ def _take_stage(
 ):  # fmt: skip
     """No product is left running, since ptxas would then serialise them all around the wait."""
     mbarrier.wait(filled.index(stage), phase)
-    totals = await_sums(multiply_stage(totals, ring, stage, FIRST_ROW, CHUNKS, P))
+    totals = await_sums(multiply_stage(totals, ring, stage, FIRST_ROW, CHUNKS, P), P)
     barrier()  # One thread arrives for the whole warpgroup.
     mbarrier.arrive(emptied.index(stage))
     stage, phase = _next(stage, phase, P)
@@ -76,7 +76,7 @@ def _multiply_tiles(tensors, routes, ring, filled, emptied, HALF: gl.constexpr, 
     stage = 0
     phase = 0
     for index in range(gl.program_id(0), count_tiles(routes, P), gl.num_programs(0)):
-        totals = start_sums(rows, P.tile_tokens)
+        totals = start_sums(rows, P)
         for _ in range(P.whole_steps):
             totals, stage, phase = _take_stage(
                 totals, ring, filled, emptied, stage, phase, HALF * rows, P.chunks, P

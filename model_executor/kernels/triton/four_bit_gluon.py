@@ -1,7 +1,7 @@
-"""The 4-bit GEMM on Hopper, for dense layers and experts alike.
+"""The 4-bit GEMM for 16-bit activations, for dense layers and experts alike.
 
-It is in Gluon, since Triton's own layouts do not keep the weights in pairs. With few tokens, a
-program takes one tile, and all its warps both copy and multiply.
+It is in Gluon, since Triton's own layouts do not keep the weights in pairs. A program takes one
+tile, and all its warps both copy and multiply. Hopper has a persistent form too, for many tokens.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from model_executor.kernels.triton.four_bit_hopper_ring import (
+from model_executor.kernels.triton.four_bit_gluon_ring import (
     allocate_ring,
     await_sums,
     copy_tokens,
@@ -18,14 +18,14 @@ from model_executor.kernels.triton.four_bit_hopper_ring import (
     multiply_stage,
     start_sums,
 )
-from model_executor.kernels.triton.four_bit_hopper_tile import (
+from model_executor.kernels.triton.four_bit_gluon_tile import (
     Problem,
     find_tile,
     store_results,
     token_source,
     weight_sources,
 )
-from model_executor.kernels.triton.four_bit_hopper_warps import run_tiles
+from model_executor.kernels.triton.four_bit_persistent import run_tiles
 from model_executor.kernels.triton.gluon_compat import barrier
 from model_executor.kernels.triton.launching import await_inputs
 
@@ -52,7 +52,7 @@ def _run_tile(tensors, routes, P: gl.constexpr):
             copy_tokens(ring, early, tokens, early)
             async_copy.commit_group()
 
-        totals = start_sums(P.tile_rows, P.tile_tokens)
+        totals = start_sums(P.tile_rows, P)
         stage = 0
         free = P.stages - 1
         for step in range(P.stages - 1, P.stages - 1 + P.whole_steps):
@@ -64,12 +64,12 @@ def _run_tile(tensors, routes, P: gl.constexpr):
             copy_tokens(ring, free, tokens, step)
             async_copy.commit_group()
             free, stage = stage, gl.where(stage == P.stages - 1, 0, stage + 1)
-        totals = await_sums(totals)
+        totals = await_sums(totals, P)
         async_copy.wait_group(0)
         if P.last_chunks:
             barrier()
             totals = multiply_stage(totals, ring, stage, 0, P.last_chunks, P)
-            totals = await_sums(totals)
+            totals = await_sums(totals, P)
         barrier()  # The results pass through the ring's memory.
         store_results(totals, tensors, routes, tile, gl.program_id(0) * P.tile_outputs, P)
 
@@ -80,7 +80,7 @@ def _or(pointer, stand_in):
 
 
 @gluon.jit(do_not_specialize=["token_count"])
-def four_bit_hopper_gemm(
+def four_bit_gluon_gemm(
     x_ptr, codes_ptr, scales_ptr, zeros_ptr, factors_ptr, bias_ptr, gain_ptr, out_ptr, counts_ptr,
     pairs_ptr, token_count,
     ENCODING: gl.constexpr, GROUP: gl.constexpr, X_STRIDE: gl.constexpr, INPUTS: gl.constexpr,
@@ -88,14 +88,14 @@ def four_bit_hopper_gemm(
     ACTIVATION: gl.constexpr, LIMIT: gl.constexpr, EXPERTS: gl.constexpr, TOP_K: gl.constexpr,
     BLOCK_EXPERTS: gl.constexpr, BLOCK_K: gl.constexpr, BLOCK_TOKENS: gl.constexpr,
     BLOCK_ROWS: gl.constexpr, STAGES: gl.constexpr, SPLITS: gl.constexpr, CHUNKS: gl.constexpr,
-    PERSISTENT: gl.constexpr,
+    PERSISTENT: gl.constexpr, BY_WARPGROUP: gl.constexpr,
 ):  # fmt: skip
     """It has the arguments of `four_bit_portable.four_bit_gemm`, and its grid unless PERSISTENT."""
     P: gl.constexpr = _problem(
         ENCODING, GROUP, X_STRIDE, INPUTS, OUTPUTS, ROWS, BIAS_ROWS, GATED, ACTIVATION, LIMIT,
         EXPERTS, TOP_K, BLOCK_EXPERTS, BLOCK_K, BLOCK_TOKENS, BLOCK_ROWS, STAGES, SPLITS, CHUNKS,
         zeros_ptr is not None, bias_ptr is not None, gain_ptr is not None, pairs_ptr is not None,
-        counts_ptr is not None,
+        counts_ptr is not None, BY_WARPGROUP,
     )  # fmt: skip
     # A warp's arguments cannot be None, so `x_ptr` stands in for a pointer that is not read.
     tensors = (

@@ -1,4 +1,4 @@
-"""The ring of stages in `four_bit_hopper`: copies into it, and products from it.
+"""The ring of stages in `four_bit_gluon`: copies into it, and products from it.
 
 A stage holds a few chunks of the tile's codes and tokens, and their groups' scales and zeros. The
 weights are unpacked in registers, two to an instruction, and go from there to the tensor cores.
@@ -6,24 +6,33 @@ weights are unpacked in registers, two to an instruction, and go from there to t
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from model_executor.kernels.triton.four_bit_tile import CHUNK, SYMMETRIC_ZERO, spread_pairs
+from model_executor.kernels.triton.four_bit_tile import (
+    CHUNK,
+    SYMMETRIC_ZERO,
+    spread_pairs,
+    widen_e4m3,
+)
 from model_executor.kernels.triton.gluon_compat import async_load
 
 # PTX from a pair of codes ($2), its scale ($3) and any offset ($4) to two weights. A code ORed into
-# `magic`, a float of 128 or 1,024, adds itself to it, and the offset is `magic` plus the zero.
+# `magic`, a float of 128 or 1,024, adds itself to it, and the offset is minus `magic` and the zero.
+# Before Hopper, bfloat16 pairs have only fma, so `unit` is a factor of 1 or an addend of -0.
 _SCALE = (
-    "{{.reg .b32 pair, both; {} mov.b32 both, {{$3, $3}}; mul.rn.{}x2 pair, pair, both; "
-    "mov.b32 {{$0, $1}}, pair;}}"
+    "{{.reg .b32 pair, both, unit; {} mov.b32 both, {{$3, $3}}; mov.b32 unit, 0x80008000; "
+    "fma.rn.{}x2 pair, pair, both, unit; mov.b32 {{$0, $1}}, pair;}}"
 )
 _CENTER = (
     "lop3.b32 pair, $2, 0x000F000F, {magic}, 0xEA; mov.b32 both, {{$4, $4}}; "
-    "sub.rn.{kind}x2 pair, pair, both;"
+    "mov.b32 unit, {one}; fma.rn.{kind}x2 pair, pair, unit, both;"
 )
+_CENTER_BF16 = _CENTER.format(magic="0x43004300", one="0x3F803F80", kind="bf16")
+_CENTER_FP16 = _CENTER.format(magic="0x64006400", one="0x3C003C00", kind="f16")
 E2M1 = gl.constexpr(_SCALE.format("mov.b32 pair, $2;", "bf16"))
-INT4_BF16 = gl.constexpr(_SCALE.format(_CENTER.format(magic="0x43004300", kind="bf16"), "bf16"))
-INT4_FP16 = gl.constexpr(_SCALE.format(_CENTER.format(magic="0x64006400", kind="f16"), "f16"))
+INT4_BF16 = gl.constexpr(_SCALE.format(_CENTER_BF16, "bf16"))
+INT4_FP16 = gl.constexpr(_SCALE.format(_CENTER_FP16, "f16"))
 # An NVFP4 scale times 2 ** 126 would overflow, so the sums come out this many times too small.
 NVFP4_SHORTFALL = gl.constexpr(256.0)
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -40,6 +49,12 @@ def _words_layout(warps):
         block_bases=[],
         shape=[16 * warps, 8],
     )
+
+
+@gluon.constexpr_function
+def _sums_layout(warps, tokens, by_warpgroup):
+    version, instruction = ([3, 0], [16, tokens, 16]) if by_warpgroup else ([2, 0], [16, 8])
+    return gl.NVMMADistributedLayout(version, [warps, 1], instruction)
 
 
 @gluon.jit
@@ -90,14 +105,14 @@ def _unpack(words, scales, zeros, P: gl.constexpr):
             offsets = zeros.load(by_group).to(gl.uint16)[:, :, None]
         even, odd = gl.inline_asm_elementwise(
             INT4_FP16 if is_half else INT4_BF16, "=h,=h,r,h,h",
-            [pairs, factors, offsets + (0x6400 if is_half else 0x4300)],
+            [pairs, factors, offsets + (0xE400 if is_half else 0xC300)],
             (factors.dtype, factors.dtype), False, 1,
         )  # fmt: skip
     else:
         if P.encoding == "mxfp4":
             factors = factors.to(gl.uint16) * 128 + 126 * 128
         else:
-            factors = factors.to(gl.float8e4nv, bitcast=True).to(gl.float16).to(gl.float32)
+            factors = widen_e4m3(factors)
             factors = (factors * (2.0**126 / NVFP4_SHORTFALL)).to(gl.bfloat16)
         even, odd = gl.inline_asm_elementwise(
             E2M1, "=h,=h,r,h", [pairs, factors], (gl.bfloat16, gl.bfloat16), False, 1
@@ -106,13 +121,13 @@ def _unpack(words, scales, zeros, P: gl.constexpr):
 
 
 @gluon.jit
-def start_sums(ROWS: gl.constexpr, TOKENS: gl.constexpr):
+def start_sums(ROWS: gl.constexpr, P: gl.constexpr):
     """A tuple of sums, each of 16 rows a warp. Few rows at a time need few operand registers."""
     warps: gl.constexpr = gl.num_warps()
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, TOKENS, 16])
+    layout: gl.constexpr = _sums_layout(warps, P.tile_tokens, P.by_warpgroup)
     totals = ()
     for _ in gl.static_range(ROWS // (16 * warps)):
-        totals += (gl.zeros([16 * warps, TOKENS], gl.float32, layout),)
+        totals += (gl.zeros([16 * warps, P.tile_tokens], gl.float32, layout),)
     return totals
 
 
@@ -132,14 +147,18 @@ def _multiply(total, ring, stage, FIRST: gl.constexpr, PLACE: gl.constexpr, P: g
     operand: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
     weights = gl.convert_layout(weights, operand, assert_trivial=True)
     x = x_stages.index(stage).slice(PLACE * P.tile_tokens, P.tile_tokens).permute((1, 0))
-    return warpgroup_mma_wait(1, deps=[warpgroup_mma(weights, x, total, is_async=True)])
+    if P.by_warpgroup:
+        total = warpgroup_mma_wait(1, deps=[warpgroup_mma(weights, x, total, is_async=True)])
+    else:
+        total = mma_v2(weights, x.load(gl.DotOperandLayout(1, total.type.layout, 2)), total)
+    return total
 
 
 @gluon.jit
 def multiply_stage(
     totals, ring, stage, FIRST_ROW: gl.constexpr, CHUNKS: gl.constexpr, P: gl.constexpr
 ):
-    """Add the products of a stage's first CHUNKS chunks to `totals`. The last is left running."""
+    """Add the products of a stage's first CHUNKS chunks to `totals`. The last may still run."""
     rows: gl.constexpr = totals[0].shape[0]
     for chunk in gl.static_range(CHUNKS):
         sums = ()
@@ -150,8 +169,8 @@ def multiply_stage(
 
 
 @gluon.jit
-def await_sums(totals):
+def await_sums(totals, P: gl.constexpr):
     sums = ()
     for part in gl.static_range(len(totals)):
-        sums += (warpgroup_mma_wait(0, deps=[totals[part]]),)
+        sums += (warpgroup_mma_wait(0, deps=[totals[part]]) if P.by_warpgroup else totals[part],)
     return sums
