@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import transformers
 from in_process import start
 from oracle import generate, half_precision_errors, random_prompts
+from quantized_models import save_in_format, save_mxfp4_model
 
 from benchmark.fp8 import SETTINGS
 from benchmark.suite import model_path
@@ -41,6 +43,7 @@ BENCHMARKED = {
     "deepseek-v3.2-rank": {},
     "deepseek-v4-flash": COMPRESSED | {"n_routed_experts": 16},
 }
+FOUR_BIT = {"gpt-oss-20b": WINDOWED | {"num_local_experts": 8}, "llama-3.1-8b-int4": {}}
 RELEASED = {
     "Qwen--Qwen3.5-27B": DELTA_NET,
     "zai-org--GLM-4.5-Air": {"n_routed_experts": 16, "num_nextn_predict_layers": 0},
@@ -55,8 +58,8 @@ SHAPES = [*BENCHMARKED, *RELEASED, "GLM-4.7-Flash"]
 
 
 def two_layers(shape):
-    if shape in BENCHMARKED:
-        config = json.loads(Path(model_path(shape), "config.json").read_text()) | BENCHMARKED[shape]
+    if shape in (changes := BENCHMARKED | FOUR_BIT):
+        config = json.loads(Path(model_path(shape), "config.json").read_text()) | changes[shape]
     elif shape in RELEASED:
         config = json.loads((RELEASES / f"{shape}.json").read_text())
         config = config.get("text_config", config) | RELEASED[shape]
@@ -127,12 +130,26 @@ def test_fp8_activations_and_cache_cost_about_what_fp8_weights_do(shape, tmp_pat
     assert_within_twice_the_error(shape, tmp_path, rounded, plain, **SETTINGS["both"])
 
 
-@pytest.mark.parametrize("shape", BENCHMARKED)
-@pytest.mark.parametrize("precision", ["unquantised", "both"])
+@pytest.mark.parametrize("shape", FOUR_BIT)
+def test_four_bits_are_as_accurate_as_transformers_on_the_same_weights(shape, tmp_path):
+    save_two_layers(shape, plain := tmp_path / "plain")
+    if shape == "gpt-oss-20b":
+        saved = save_mxfp4_model(plain, tmp_path)
+    else:
+        saved = save_in_format(plain, "int4_zeros", tmp_path)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    half = load(tmp_path / "restored", dtype=torch.bfloat16)
+    assert_within_twice_the_error(shape, saved.path, saved.model.cuda(), half.cuda())
+
+
+@pytest.mark.parametrize(
+    ("precision", "shape"),
+    [*product(["unquantised", "both"], BENCHMARKED), *product(["unquantised"], FOUR_BIT)],
+)
 def test_no_request_compiles_a_kernel_once_the_server_is_ready(shape, precision, monkeypatch):
     from triton import knobs
 
-    overrides = {"num_hidden_layers": 2} | BENCHMARKED[shape]
+    overrides = {"num_hidden_layers": 2} | (BENCHMARKED | FOUR_BIT)[shape]
     flags = {"json_model_override_args": overrides, **SETTINGS[precision], **LIMITS}
     executor, pages = start(model_path(shape), load_format="dummy", **flags)
     compiled, vocab_size = [], executor.config.target.spec.vocab_size

@@ -152,6 +152,11 @@ MXFP4 = {
 
 
 def save_quantized_model(family, name, folder, modules=LINEARS, config=None, **changes):
+    plain = save_tiny_model(family, folder / "plain", **changes).path
+    return save_in_format(plain, name, folder, modules, config)
+
+
+def save_in_format(plain, name, folder, modules=LINEARS, config=None):
     """The matrices that match `modules` are in the format `name`. `config` is added to its own."""
 
     def replace(key, tensor):
@@ -160,7 +165,6 @@ def save_quantized_model(family, name, folder, modules=LINEARS, config=None, **c
         tensors, matrix = STORED[name].draw(tuple(tensor.shape), tensor.std().item())
         return {key.removesuffix("weight") + end: one for end, one in tensors.items()}, matrix
 
-    plain = save_tiny_model(family, folder / "plain", **changes).path
     return _rewrite(plain, folder, replace, STORED[name].config | (config or {}))
 
 
