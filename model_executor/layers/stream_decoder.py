@@ -50,3 +50,7 @@ class StreamDecoder(Decoder):
 
     def _norm(self, parameters: ParameterSet, module: str) -> RmsNorm:
         return _GatedNorm(parameters, module, self.spec, self.kernels)
+
+
+def decoder_class(spec: ModelSpec) -> type[Decoder]:
+    return StreamDecoder if spec.streams else Decoder

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from model_executor.layers.decoder import Decoder
-from model_executor.layers.stream_decoder import StreamDecoder
+from model_executor.layers.stream_decoder import decoder_class
 from model_executor.planning.runners import ModelConfig
 from model_executor.speculative.registry import DRAFTERS
 from model_executor.startup.devices import RankContext
@@ -59,8 +59,7 @@ def open_model(
             draft = replace(config.draft, model=replace(model, spec=spec))
             decoder = make_decoder(draft, config.limits, placement, weights, target)
         else:
-            kind = StreamDecoder if spec.streams else Decoder
-            decoder = kind(spec, config.limits, placement, weights)
+            decoder = decoder_class(spec)(spec, config.limits, placement, weights)
         filling = (
             weights.randomize() if folder is None else weights.load_checkpoint(Path(folder), stored)
         )

@@ -52,12 +52,12 @@ DEEPSEEK = {
 INDEXED = DEEPSEEK | {"q_lora_rank": 48, "index_n_heads": 24, "index_head_dim": 16, "index_topk": 8}
 DEEPSEEK_V4 = {
     "num_hidden_layers": 3,
-    "num_attention_heads": 4,
+    "num_attention_heads": 8,
     "num_key_value_heads": 1,
     "head_dim": 32,
     "qk_rope_head_dim": 8,
     "q_lora_rank": 32,
-    "o_groups": 2,
+    "o_groups": 4,
     "o_lora_rank": 16,
     "index_n_heads": 24,
     "index_head_dim": 16,

@@ -14,7 +14,7 @@ from tiny_models import FAMILIES, save_tiny_model
 from benchmark.suite import model_path
 from distributed.errors import StartupError
 from model_executor.kernels.reference.suite import REFERENCE_KERNELS
-from model_executor.layers.decoder import Decoder
+from model_executor.layers.stream_decoder import decoder_class
 from model_executor.models.registry import read_model_spec
 from model_executor.startup.devices import select_device
 from model_executor.weights.formats.assignment import as_stored
@@ -146,7 +146,7 @@ def assert_counted(config):
             config.target,
         )
         placement = model.placement(config.topology, rank)
-        Decoder(model.spec, config.limits, placement, weights)
+        decoder_class(model.spec)(model.spec, config.limits, placement, weights)
         assert model.spec.weight_bytes(placement, 4) == weights.nbytes
 
 

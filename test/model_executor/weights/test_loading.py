@@ -15,7 +15,7 @@ from tiny_models import FAMILIES
 from distributed.errors import StartupError
 from distributed.topology import Topology
 from model_executor.kernels.reference.suite import REFERENCE_KERNELS
-from model_executor.layers.decoder import Decoder
+from model_executor.layers.stream_decoder import decoder_class
 from model_executor.models.registry import read_model_spec
 from model_executor.planning.runners import ModelConfig
 from model_executor.planning.splitting import check_split
@@ -31,7 +31,8 @@ NORM = "model.norm.weight"
 def build(folder, topology=None, rank=0):
     spec = read_model_spec(folder)
     weights = Weights(torch.float32, torch.device("cpu"), REFERENCE_KERNELS)
-    Decoder(spec, SchedulerConfig(1, 16, 16, 16), (topology or Topology()).placement(rank), weights)
+    placement = (topology or Topology()).placement(rank)
+    decoder_class(spec)(spec, SchedulerConfig(1, 16, 16, 16), placement, weights)
     return spec, weights
 
 
