@@ -104,7 +104,7 @@ def test_a_release_is_served_on_every_path_over_ranks(saved, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq", "awq", "int4_zeros", "nvfp4", "fp8_channel", "fp8_tensor"]
+    "name", ["gptq", "awq", "int4_zeros", "nvfp4", "fp8_channel", "fp8_tensor", "fp8_block"]
 )
 def test_a_format_splits_unevenly_over_ranks(saved, name):
     with Engine(saved(name).path, **CPU | {"graph_backend": "off"}, **SPLIT) as engine:
