@@ -198,10 +198,20 @@ def test_a_bad_update_changes_nothing_and_leaves_no_trainer_waiting(server, vers
 
 @pytest.mark.parametrize("fate", ["killed", "frozen", "killed between calls"])
 def test_a_trainer_that_is_lost_in_mid_update_leaves_no_mixture(server, versions, tmp_path, fate):
-    new = versions[1]
+    check_lost_trainer(server, versions[1], tmp_path, fate, "gloo")
+
+
+@GPU
+def test_a_server_outlives_its_nccl_trainer(versions, tmp_path):
+    flags = f"{FLAGS} --device cuda --weight-update-timeout {TIMEOUT}"
+    with Server(versions[0].path, *flags.split()) as server:
+        check_lost_trainer(server.ready(), versions[1], tmp_path, "killed", "nccl")
+
+
+def check_lost_trainer(server, new, tmp_path, fate, backend):
     tensors = dict(sorted(load_file(file_of(new)).items()))
     server.call("/pause_generation", {})
-    with Trainer(server.url, key="admin") as trainer, ThreadPoolExecutor(1) as pool:
+    with Trainer(server.url, backend, "admin") as trainer, ThreadPoolExecutor(1) as pool:
         if fate == "killed between calls":
             save_file(dict([*tensors.items()][:5]), tmp_path / "bucket")
             assert trainer.send(tmp_path / "bucket")["success"]

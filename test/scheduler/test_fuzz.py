@@ -110,6 +110,9 @@ def test_every_request_ends_with_its_own_tokens_and_every_page_comes_back(seed):
             victim = rng.choice(specs[-6:]).id
             aborted_after.setdefault(victim, len(loop.outputs.get(victim, [])))
             loop.scheduler.abort(victim)
+        if seed % 4 == 1 and rng.random() < 0.03:
+            loop.scheduler.retract_all()
+            loop.device.update_weights()
         loop.copy_steps = rng.choice([0, 2, 5]) if has_host else 0
         loop.step(speculates=seed % 2 == 0 or rng.random() < 0.5)
     loop.drain()
