@@ -57,6 +57,7 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(ignored_flags=[])
     kinds: list[tuple[str, type[argparse.Action], Any]] = [
         (names.IGNORED_SWITCHES, _Ignored, 0),
+        (" ".join(f"no-{name}" for name in names.NEGATABLE.split()), _Ignored, 0),
         (names.IGNORED_WITH_A_VALUE, _Ignored, 1),
         (names.IGNORED_WITH_A_LIST, _Ignored, "+"),
         (" ".join([names.REFUSED, *names.IDLE_VALUES]), _Refused, "*"),

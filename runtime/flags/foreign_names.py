@@ -30,6 +30,14 @@ IGNORED_SWITCHES = """
     speculative-use-rejection-sampling triton-attention-reduce-in-fp32 weight-loader-disable-mmap
     weight-loader-drop-cache-after-load weight-loader-prefetch-checkpoints
 """
+# SGLang also takes each of these after `--no-`. That form asks for nothing, and is ignored too.
+NEGATABLE = """
+    allow-local-media-files allow-private-media-hosts dcp-replicate-q-proj dllm-fdfo
+    enable-decoder-swa-bounded-replay enable-dsa-fused-indexer enable-flashmla-prefill-token-packing
+    enable-fused-qk-norm-rope enable-megamoe-for-layernorm-sp enable-tf32-matmul
+    enable-tp-lm-head-all-to-all experts-shared-outer-loras lora-strict-loading mm-enable-dp-encoder
+    ple-offload-embedding speculative-enable-w4a4-mxfp4-megamoe
+"""
 IGNORED_WITH_A_VALUE = """
     batch-notify-size bf16-gemm-backend boundary-reduction c128-page-size context-bucket
     cuda-graph-config cuda-graph-max-seq-len-prefill cuda-graph-prefill-max-context

@@ -52,6 +52,7 @@ def test_a_bad_config_file_is_named_with_its_fault(tmp_path, text, cause):
 
 def test_a_flag_of_sglangs_is_refused_only_when_it_asks_for_something():
     idle = ["--pp-size", "1", "--schedule-policy=fcfs", "--enable-metrics", "--nccl-port", "1"]
+    idle.append("--no-enable-tf32-matmul")
     assert vars(parse_flags(idle)) | {"ignored_flags": []} == vars(parse_flags([]))
     assert parse_flags([]) == flags_from_keywords({"enable_lora": False})
     for asking in (["--pp-size", "2"], ["--enable-lora"], ["--lora-paths", "a", "b"]):
