@@ -1,8 +1,6 @@
 """Collects another API's history and tools as chat messages and chat tools."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 from runtime.chat.messages import (
@@ -15,7 +13,6 @@ from runtime.chat.messages import (
     ToolCall,
 )
 from runtime.errors import RequestError
-from runtime.text.template import ChatTemplate
 
 
 @dataclass
@@ -81,46 +78,10 @@ class Conversation:
         self.tools[function.name] = Tool(function)
         self.tool_fields.append(f"{field}.{schema_key}")
 
-    def messages(self, template: ChatTemplate) -> list[Message]:
-        """The messages, in roles that `template` shows.
-
-        A system message that it would refuse or drop stays in place as user text. Moving that text
-        to the front would instead change the cached prefix.
-        """
-        messages = [turn.message() for turn in self._turns]
-        if messages and messages[0].role == "system" and not _shows(template, ["system", "user"]):
-            messages[0].role = "user"
-        later = [message for message in messages[1:] if message.role == "system"]
-        if later and not _shows(template, ["user", "assistant", "user", "system"]):
-            for message in later:
-                message.role = "user"
-        joined = _join_user_turns(messages)
-        if len(joined) < len(messages) and not _shows(template, ["user", "user"]):
-            return joined
-        return messages
+    def messages(self) -> list[Message]:
+        return [turn.message() for turn in self._turns]
 
     def _assistant(self) -> _Turn:
         if not self._turns or self._turns[-1].role != "assistant":
             self._turns.append(_Turn("assistant"))
         return self._turns[-1]
-
-
-def _join_user_turns(messages: Sequence[Message]) -> list[Message]:
-    """Join adjacent user messages, for a template in which the roles must alternate."""
-    joined: list[Message] = []
-    for role, run in groupby(messages, lambda message: message.role):
-        if role == "user":
-            joined.append(Message("user", "\n".join(str(one.content) for one in run)))
-        else:
-            joined += run
-    return joined
-
-
-def _shows(template: ChatTemplate, roles: Sequence[str]) -> bool:
-    """Whether the template renders the text of every message, given messages with these roles."""
-    messages = [{"role": role, "content": f"LOCKSTEP_{i}"} for i, role in enumerate(roles)]
-    try:
-        prompt = template.render(messages, "messages", {}, add_generation_prompt=True)
-    except RequestError:
-        return False
-    return all(message["content"] in prompt for message in messages)

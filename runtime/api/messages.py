@@ -20,7 +20,6 @@ from runtime.api.translation import (
 from runtime.chat.messages import MAX_TOOLS, Function, ToolChoice
 from runtime.errors import RequestError
 from runtime.frontend.front_end import FrontEnd
-from runtime.text.template import ChatTemplate
 
 # Claude Code's first system block. It differs between conversations, which defeats the cache.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -99,7 +98,7 @@ class _CountBody(TranslatedBody, kw_only=True):
     output_format: _Format | None = None  # The earlier name of `output_config.format`.
     mcp_servers: list[Any] | None = None
 
-    def translate(self, template: ChatTemplate) -> Translation:
+    def translate(self) -> Translation:
         if self.mcp_servers:
             raise RequestError("this field is not supported", "mcp_servers")
         conversation, referenced = Conversation(), set[str]()
@@ -116,7 +115,6 @@ class _CountBody(TranslatedBody, kw_only=True):
         format_field = "output_config.format" if self.output_config.format else "output_format"
         translation = self.as_chat(
             conversation,
-            template,
             {"response_format": format_field},
             max_tokens=self.max_tokens,
             stop=self.stop_sequences or self.stop,

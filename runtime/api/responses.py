@@ -20,7 +20,6 @@ from runtime.api.structured import ResponseFormat, Schema
 from runtime.api.translation import TranslatedBody, Translation, schema_format, translated_call
 from runtime.errors import RequestError
 from runtime.frontend.front_end import FrontEnd
-from runtime.text.template import ChatTemplate
 
 Parts = str | list[dict[str, Any]]
 _NOT_STORED = "the server stores nothing, so send the whole history as input"
@@ -99,7 +98,7 @@ class _Body(TranslatedBody, kw_only=True):
     reasoning: _ReasoningConfig | None = None
     text: _TextConfig | None = None
 
-    def translate(self, template: ChatTemplate) -> Translation:
+    def translate(self) -> Translation:
         conversation = Conversation()
         conversation.add_text("system", self.instructions or "")
         if isinstance(self.input, str):
@@ -110,7 +109,6 @@ class _Body(TranslatedBody, kw_only=True):
         choice = offer_tools(conversation, self.tools, self.tool_choice)
         return self.as_chat(
             conversation,
-            template,
             _NAMES,
             max_tokens=self.max_output_tokens,
             tool_choice=choice,

@@ -17,7 +17,6 @@ from runtime.api.structured import ResponseFormat, Schema
 from runtime.errors import RequestError
 from runtime.frontend.front_end import FrontEnd
 from runtime.frontend.request import FieldNames
-from runtime.text.template import ChatTemplate
 from runtime.text.tokenizer import Tokenizer
 
 # A prompt far beyond the context is counted this far, and the rest of its count is estimated.
@@ -43,13 +42,12 @@ class TranslatedBody(RoutedFields, kw_only=True):
     stream: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def translate(self, template: ChatTemplate) -> Translation:
+    def translate(self) -> Translation:
         raise NotImplementedError
 
     def as_chat(
         self,
         conversation: Conversation,
-        template: ChatTemplate,
         names: Mapping[str, str],
         **translated: Any,
     ) -> Translation:
@@ -57,7 +55,7 @@ class TranslatedBody(RoutedFields, kw_only=True):
             f"tools[{index}].function.parameters": field
             for index, field in enumerate(conversation.tool_fields)
         }
-        if not (messages := conversation.messages(template)):
+        if not (messages := conversation.messages()):
             raise RequestError("there is no message to answer", names.get("messages", "messages"))
         fields = {name: getattr(self, name) for name in TranslatedBody.__struct_fields__}
         fields["rid"] = self.rid or f"{self.id_prefix}_{uuid.uuid4().hex}"
@@ -98,7 +96,7 @@ async def count_prompt_tokens(front_end: FrontEnd, body: TranslatedBody) -> int:
 
 async def _translate(front_end: FrontEnd, body: TranslatedBody) -> tuple[Tokenizer, Translation]:
     tokenizer, size = require_tokenizer(front_end, "model"), len(msgspec.json.encode(body))
-    return tokenizer, await tokenizer.off_loop(body.translate, tokenizer.template, size=size)
+    return tokenizer, await tokenizer.off_loop(body.translate, size=size)
 
 
 async def _encode_within(tokenizer: Tokenizer, prompt: str, most: int, field: str) -> list[int]:

@@ -3,8 +3,9 @@
 import inspect
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,17 @@ from runtime.chat.tool_formats import (
     tool_format_name,
 )
 from runtime.errors import RequestError
-from runtime.text.tool_prompts import Coverage, fill_gaps, probe_coverage, with_call_ids
+from runtime.text.roles import in_shown_roles
+from runtime.text.tool_prompts import (
+    Coverage,
+    Tools,
+    Turn,
+    fill_gaps,
+    probe_coverage,
+    with_call_ids,
+    with_text_defaults,
+    without_headers,
+)
 
 logger = logging.getLogger(__name__)
 _BUILT_IN = Path(__file__).with_name("templates")
@@ -52,6 +63,7 @@ class ChatTemplate:
         own = tokenizer.chat_template or ""
         sources = "".join(own.values()) if isinstance(own, dict) else own
         self._coverage = probe_coverage(self._try_render)
+        self._shows = cache(self._probe_roles)
         self.tool_format = choose_tool_format(options.tool_call_parser, sources)
         found = self.tool_format
         self._tools_warning = None  # Logged when tools are first offered.
@@ -98,21 +110,41 @@ class ChatTemplate:
         if tools and self._tools_warning:
             logger.warning(self._tools_warning)
             self._tools_warning = None
+        messages = in_shown_roles(messages, self._shows)
         if self.tool_format and self.tool_format.call_id:
             messages = with_call_ids(messages, self.tool_format.call_id)
+        layout = (self.tool_format or FORCED_CALLS).layout
 
-        def apply(coverage: Coverage) -> str:
-            turns = fill_gaps(messages, tools, coverage, (self.tool_format or FORCED_CALLS).layout)
-            return self._apply(turns, field, **options, **variables)
+        def apply(turns: list[Turn], tools: Tools, coverage: Coverage) -> str:
+            turns = fill_gaps(turns, tools, coverage, layout)
+            return self._apply(turns, field, **options | {"tools": tools}, **variables)
 
         try:
-            return apply(self._coverage)
+            return apply(messages, tools, self._coverage)
         except RequestError:
-            # Clients resend their history, so one refused call would block a conversation for ever.
-            if any("tool_calls" in message for message in messages):
+            # Clients resend their tools and history, so a refusal would block them for ever.
+            for plainer in self._plainer_forms(messages, tools):
                 with suppress(RequestError):
-                    return apply(self._coverage._replace(calls=False, results=False))
+                    return apply(*plainer)
             raise
+
+    def _plainer_forms(
+        self, turns: list[Turn], tools: Tools
+    ) -> Iterator[tuple[list[Turn], Tools, Coverage]]:
+        frames = self.reasoning_format and self.reasoning_format.frames
+        plain = without_headers(turns, frames) if frames else turns, with_text_defaults(tools)
+        if plain != (turns, tools):
+            yield *plain, self._coverage
+        if any("tool_calls" in turn for turn in turns):
+            yield *plain, self._coverage._replace(calls=False, results=False)
+
+    def _probe_roles(self, roles: tuple[str, ...]) -> bool:
+        turns = [{"role": role, "content": f"{_PLACEHOLDER}_{i}"} for i, role in enumerate(roles)]
+        try:
+            prompt = self._apply(turns, "messages", add_generation_prompt=True)
+        except RequestError:
+            return False
+        return all(turn["content"] in prompt for turn in turns)
 
     def _apply(self, messages: list[dict[str, Any]], field: str, /, **arguments: Any) -> str:
         try:

@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import msgspec
 
 from runtime.chat.calls.layout import Layout
+from runtime.chat.frames import Frames
 from runtime.chat.literals import quote
 from runtime.chat.messages import Message
 
 Turn = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 # Renders messages and tools, and returns None if the template refuses them.
 Render = Callable[[list[Message], list[dict[str, Any]]], str | None]
 
@@ -66,9 +69,7 @@ def probe_coverage(render: Render) -> Coverage:
     )
 
 
-def fill_gaps(
-    turns: list[Turn], tools: list[dict[str, Any]] | None, coverage: Coverage, layout: Layout
-) -> list[Turn]:
+def fill_gaps(turns: list[Turn], tools: Tools, coverage: Coverage, layout: Layout) -> list[Turn]:
     """`turns`, with what the template lacks written into their content, and calls in `layout`."""
     turns = [_with_reasoning_shown(turn, coverage) for turn in turns]
     if not coverage.calls:
@@ -97,6 +98,33 @@ def with_call_ids(turns: list[Turn], call_id: Callable[[str, int], str]) -> list
             turn["tool_call_id"] = ids[turn["tool_call_id"]]
         renamed.append(turn)
     return renamed
+
+
+def without_headers(turns: list[Turn], frames: Frames) -> list[Turn]:
+    """gpt-oss's template refuses a header within a message, though the model may write one."""
+
+    def plain(text: str) -> str:
+        return text.replace(frames.thought, "\n").replace(frames.answer, "\n")
+
+    keys = ("content", *_REASONING_KEYS)
+    return [
+        turn | {key: plain(turn[key]) for key in keys if isinstance(turn.get(key), str)}
+        if turn["role"] == "assistant"
+        else turn
+        for turn in turns
+    ]
+
+
+def with_text_defaults(tools: Tools) -> Tools:
+    """gpt-oss's template adds the default of an `enum` or a `oneOf` to a string."""
+    tools = deepcopy(tools)
+    for tool in tools or ():
+        properties = tool.get("function", tool).get("parameters", {}).get("properties")
+        for schema in properties.values() if isinstance(properties, dict) else ():
+            is_choice = isinstance(schema, dict) and ("enum" in schema or "oneOf" in schema)
+            if is_choice and not isinstance(schema.get("default", ""), str):
+                schema["default"] = quote(schema["default"])
+    return tools
 
 
 def _describe(function: Mapping[str, Any]) -> str:

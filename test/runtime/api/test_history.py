@@ -12,6 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from runtime.api.body import parse_json
 from runtime.api.chat import ChatBody
 from runtime.chat.deltas import Call, Content, as_message
+from runtime.chat.parser import ReplyParser
+from runtime.chat.reasoning import REASONING_FORMATS
 from runtime.errors import RequestError
 from runtime.text.template import ChatTemplate, TemplateOptions
 
@@ -35,6 +37,16 @@ ALTERNATING = """{% for m in messages if m.role != 'tool' and not m.tool_calls %
 {% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('must alternate') }}
 {% endif %}{% endfor %}{% for m in messages %}
 {{ m.role }}:{{ m.content }}{{ m.tool_calls }}|{% endfor %}"""
+DIALOGUE = "{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }}|{% endfor %}"
+FIRST_SYSTEM = "{% if messages[0].role == 'system' %}({{ messages[0].content }}){% endif %}"
+LAST_SYSTEM = """{% for m in messages if m.role == 'system' %}\
+{% if loop.last %}({{ m.content }}){% endif %}{% endfor %}"""
+# Two more habits of gpt-oss's template.
+HARMONY = """{% for tool in tools or [] %}{{ tool.function.name }}\
+{% for p in tool.function.parameters.properties.values() if p.enum %}{{ '=' + p.default }}\
+{% endfor %}{% endfor %}{% for m in messages %}\
+{% if '<|channel|>final<|message|>' in m.content ~ m.thinking %}{{ raise_exception('a header') }}\
+{% endif %}|{{ m.thinking }}{{ m.content }}{{ m.tool_calls }}{% endfor %}"""
 
 USER = {"role": "user", "content": "Go"}
 REPLY = as_message([Content("So."), Call(0, "look", '{"at": 1}'), Call(1, "wait", "{}")], "0" * 24)
@@ -44,11 +56,11 @@ RESULTS = [
 ]
 
 
-def render(source, messages):
+def render(source, messages, **fields):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
     tokenizer.chat_template = source
-    body = msgspec.convert({"messages": messages}, ChatBody)
-    return body.render(ChatTemplate(tokenizer, TemplateOptions()), ())
+    body = msgspec.convert({"messages": messages, **fields}, ChatBody)
+    return body.render(ChatTemplate(tokenizer, TemplateOptions()), body.tools or ())
 
 
 def test_call_ids_are_shortened_for_a_template_that_checks_them():
@@ -86,7 +98,48 @@ def test_a_template_that_shows_only_a_turns_first_call_still_gets_all_and_the_re
     )
 
 
-@pytest.mark.parametrize("messages", [[USER, USER], [{"role": "assistant"}, REPLY, *RESULTS]])
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (FIRST_SYSTEM + DIALOGUE, "(a\nb)user:Go|user:c|"),
+        (LAST_SYSTEM + DIALOGUE, "(a\nb)user:Go|user:c|"),
+        (ALTERNATING, "user:a\nb\nGo\nc|"),
+        (SINGLE_CALLS, "system:a|system:b|user:Go|system:c|"),
+        ("{{ messages[-1].role }}", "system"),
+    ],
+    ids=["the first", "the last", "none", "all", "no conversation"],
+)
+def test_no_system_message_is_lost_whichever_the_template_shows(source, expected):
+    first, last = ({"role": "system", "content": text} for text in "ac")
+    assert render(source, [first, {"role": "developer", "content": "b"}, USER, last]) == expected
+
+
+def test_a_system_message_is_kept_while_the_assistant_has_the_turn():
+    source = "{% if messages[-1].role == 'user' %}" + FIRST_SYSTEM + "{% endif %}" + DIALOGUE
+    opening = [{"role": "system", "content": "a"}, USER]
+    assert render(source, opening) == "(a)user:Go|"
+    assert render(source, [*opening, REPLY, *RESULTS]).startswith("user:a")
+
+
+def test_a_default_that_the_template_takes_for_text_is_given_as_text():
+    properties = {
+        name: {"enum": [1, None, "x"], "default": one}
+        for name, one in [("a", 1), ("b", None), ("c", "x")]
+    }
+    tools = [{"function": {"name": "look", "parameters": {"properties": properties}}}]
+    assert render(HARMONY, [USER], tools=tools) == "look=1=null=x|Go"
+
+
+def test_thinking_that_runs_into_its_answer_can_be_sent_back():
+    parser = ReplyParser(REASONING_FORMATS["gpt-oss"], None)
+    deltas = parser.feed("<|channel|>analysis<|message|>Hm.<|channel|>final<|message|>So.")
+    reply = as_message(deltas + parser.finish(), "0" * 24)
+    assert render(HARMONY, [USER, reply, USER]) == "|Go|Hm.\nSo.|Go"
+
+
+@pytest.mark.parametrize(
+    "messages", [[{"role": "assistant"}], [{"role": "assistant"}, REPLY, *RESULTS]]
+)
 def test_a_refusal_that_is_not_about_calls_stands(messages):
     with pytest.raises(RequestError, match="must alternate"):
         render(ALTERNATING, messages)

@@ -28,7 +28,7 @@ def translate(route, source=PLAIN, **fields):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
     tokenizer.chat_template = source
     template = ChatTemplate(tokenizer, TemplateOptions())
-    chat = parse_fields({"max_tokens": 1} | fields, route._Body).translate(template).chat
+    chat = parse_fields({"max_tokens": 1} | fields, route._Body).translate().chat
     return chat, chat.render(template, offered_tools(chat.tools, chat.tool_choice))
 
 
