@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from model_executor.models import mtp
-from model_executor.models.base import Count, DecoderConfig, Index
+from model_executor.models.base import Count, DecoderConfig, Index, with_stops
 from model_executor.models.multimodal import UNWRAP, MultimodalConfig
 from model_executor.specs.delta_net import DeltaNetSpec
 from model_executor.specs.experts import Routing
@@ -14,6 +14,7 @@ from model_executor.specs.mlp import MlpSpec
 from model_executor.specs.model import LayerSpec, ModelSpec, Naming
 from model_executor.specs.qwen_next import GatedAttentionSpec, GatedSharedExpertsSpec
 
+STOP_IDS = (248044, 248046)  # Qwen3.5's config.json lacks the second, which ends a turn.
 EMPTY_THINKING_TOKENS = 4  # Those of "<think>\n\n</think>\n\n", which may end a prompt.
 NAMING = Naming((UNWRAP,), unused_prefixes=("model.visual.", "mtp."), unstacks_experts=True)
 MTP_NAMING = Naming(
@@ -64,6 +65,7 @@ class Qwen35TextConfig(DecoderConfig, kw_only=True):
 
     def describe(self) -> ModelSpec:
         model = replace(super().describe(), naming=NAMING, template_tail=EMPTY_THINKING_TOKENS)
+        model = with_stops(model, STOP_IDS)
         if not any(isinstance(layer.mixer, GatedAttentionSpec) for layer in model.layers):
             raise ValueError("a model with no full_attention layer is not supported")
         if not self.mtp_num_hidden_layers:

@@ -175,8 +175,12 @@ def test_with_no_window_to_outgrow_all_layers_share_one_page_table(released, nam
     assert released(name, **flags).limits.table_windows == ()
 
 
-def test_minimax_stops_on_the_token_that_its_config_lacks(released):
-    assert released(MINIMAX).target.spec.eos_token_ids == (200020,)
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [(MINIMAX, (200020,)), (QWEN_35B, (248044, 248046)), ("Qwen--Qwen3-Next-80B-A3B", (151645,))],
+)
+def test_it_stops_on_the_token_that_its_config_may_lack(released, name, stops):
+    assert released(name).target.spec.eos_token_ids == stops
 
 
 @pytest.mark.parametrize(
