@@ -16,6 +16,7 @@ from oracle import (
     assert_matches,
     generate,
     greedy,
+    half_precision_errors,
     is_clean,
     random_prompts,
     reference_logprobs,
@@ -76,7 +77,7 @@ def release(tmp_path_factory):
     model.model.layers[0].mlp.gate.tid2eid[::5] = 3  # Nothing forbids listing an expert twice.
     model.save_pretrained(folder / "saved")
 
-    stored, restored = {"mtp.0.attn.wq_a.scale": torch.ones(1, 1)}, {}
+    stored, restored, unrounded = {"mtp.0.attn.wq_a.scale": torch.ones(1, 1)}, {}, {}
     for saved, tensor in load_file(folder / "saved/model.safetensors").items():
         name = released_name(saved)
         stored[name] = restored[name] = tensor
@@ -85,10 +86,13 @@ def release(tmp_path_factory):
             drawn, restored[name] = flat_mxfp4(tensor.shape, SMALLER["initializer_range"])
             stored[name], stored[scale] = drawn.values()
         elif re.search(r"(attn\.wkv|\.w[qo]_[ab]|\.w\d)\.weight", name):
+            # A scale is rounded to a power of two, and must not leave values beyond FP8's range.
+            unrounded[name] = tensor.clamp_(-448 * 2**-11, 448 * 2**-11)
             stored[name], stored[scale], restored[name] = quantize(tensor, torch.float8_e8m0fnu)
     assert {"embed.weight", "head.weight", "hc_head_fn", "layers.1.ffn.gate.bias"} < stored.keys()
     save_checkpoint(folder / "release", stored, config)
     save_checkpoint(folder / "restored", restored, plain)
+    save_checkpoint(folder / "unrounded", restored | unrounded, plain)
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
         folder / "restored", dtype=torch.float32, output_loading_info=True
     )
@@ -124,3 +128,22 @@ def test_split_heads_verify_proposals_across_the_end_of_a_group(release, tiny):
         expected = reference_logprobs(release.model, prompt, output)[range(len(output)), output]
         actual = torch.tensor([entry[0] for entry in meta["output_token_logprobs"]])
         torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2, "gpu_ids": [0, 0]}],
+    ids=["one rank", "DP attention"],
+)
+def test_fp8_activations_cost_about_what_its_fp8_weights_do(release, flags):
+    prompts, flags = random_prompts(340, 20), LIMITS | {"dtype": "bfloat16"} | flags
+    with Engine(release.path, device="cuda", **flags) as engine:
+        results = generate(engine, prompts, 24)
+        assert all(plan["replays"] for plan in engine.server_info()["capture_plans"])
+    unrounded = transformers.AutoModelForCausalLM.from_pretrained(
+        release.path.with_name("unrounded"), dtype=torch.float32
+    )
+    ours, theirs = half_precision_errors(release.model, unrounded, prompts, results)
+    print(f"median {ours.median():.4f}, and {theirs.median():.4f} from rounding the weights")
+    assert ours.median() <= 2 * theirs.median()
