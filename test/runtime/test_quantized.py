@@ -19,6 +19,7 @@ from oracle import (
 from quantized_models import LINEARS, STORED, save_mxfp4_model, save_quantized_model
 from safetensors.torch import load_file
 from server_process import SMOLLM
+from tiny_models import with_configured_limit
 
 from benchmark.perplexity import FLAGS, TEXT, perplexity
 from runtime import Engine
@@ -153,5 +154,7 @@ def test_bf16_is_as_accurate_as_transformers(saved, name):
     half = transformers.AutoModelForCausalLM.from_pretrained(restored, dtype=torch.bfloat16)
     with Engine(saved(name).path, device="cuda", dtype="bfloat16", **TIGHT) as engine:
         results = generate(engine, PROMPTS, 16)
-    ours, theirs = half_precision_errors(saved(name).model, half, PROMPTS, results)
+    ours, theirs = half_precision_errors(
+        saved(name).model, with_configured_limit(half), PROMPTS, results
+    )
     assert ours.median() <= 2 * theirs.median()

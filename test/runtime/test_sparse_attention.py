@@ -17,10 +17,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_step_in_many_parts_equals_transformers(tiny, monkeypatch, device):
     """Its chunks end before the top-k, cross it and start after it, and the scratch is tiny."""
-    monkeypatch.setattr(choices, "PART_TOKENS", 7)
-    monkeypatch.setattr(choices, "MOST_SCORES", 300)
     model, flags = tiny("glm5"), {"max_total_tokens": 1024, "disable_cuda_graph": True}
     executor, _ = start(model.path, device=device, dtype="float32", **flags)
+    # After start-up, since a GPU's warm-up would have tens of thousands of such parts.
+    monkeypatch.setattr(choices, "PART_TOKENS", 7)
+    monkeypatch.setattr(choices, "MOST_SCORES", 300)
     prompts, cached = random_prompts(30, 9, 140, 40, 7, 21), [30, 9, 100, 3, 1, 8]
     plan = prefill(prompts, [list(range(1 + 9 * i, 10 + 9 * i)) for i in range(6)])
     plan.chunks = [PrefillChunk(i + 1, 0, prompts[i][: cached[i]], i < 2) for i in range(6)]

@@ -13,7 +13,7 @@ import torch
 import transformers
 from fp8_models import quantize, save_checkpoint
 from safetensors.torch import load_file
-from tiny_models import TinyModel, save_tiny_model
+from tiny_models import TinyModel, save_tiny_model, with_configured_limit
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E4M3 = torch.float8_e4m3fn
@@ -190,4 +190,5 @@ def _rewrite(plain, folder, replace, quantization):
     save_checkpoint(folder / "quantized", stored, config | {"quantization_config": quantization})
     save_checkpoint(folder / "restored", restored, config)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    return TinyModel(folder / "quantized", load(folder / "restored", dtype=torch.float32).eval())
+    model = load(folder / "restored", dtype=torch.float32).eval()
+    return TinyModel(folder / "quantized", with_configured_limit(model))

@@ -263,6 +263,14 @@ def vary_constants(model):
             tensor.uniform_(-6, -1)
 
 
+def with_configured_limit(model):
+    """transformers 5.17 clamps gpt-oss's experts at 7, whatever `swiglu_limit` says."""
+    if model.config.model_type == "gpt_oss":
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
+    return model
+
+
 def save_tiny_model(name, folder, **changes):
     family, settings = FAMILIES[name]
     torch.manual_seed(0)
@@ -271,4 +279,4 @@ def save_tiny_model(name, folder, **changes):
     vary_constants(model)
     # One family is saved in several files, with an index.
     model.save_pretrained(folder, max_shard_size="100KB" if name == "qwen3" else "1GB")
-    return TinyModel(folder, model)
+    return TinyModel(folder, with_configured_limit(model))
