@@ -81,6 +81,11 @@ class LayerSpec(msgspec.Struct, frozen=True):
         in_order = self.mixer, self.after_mixer, self.mlp, self.after_mlp
         return [block for block in in_order if block is not None]
 
+    @property
+    def adds_a_sum_to_the_residual(self) -> bool:
+        """Whether either branch's sum over the ranks goes straight to a residual add and a norm."""
+        return not self.streams and None in (self.after_mixer, self.after_mlp)
+
     def parameters(self, hidden: int, placement: Placement) -> list[Parameter]:
         return [
             norm("input_layernorm.weight", hidden, self.centered_norms),

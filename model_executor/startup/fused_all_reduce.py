@@ -27,10 +27,14 @@ WATCHDOG_LEAD = 30.0
 def with_fused_all_reduce(
     config: ExecutorConfig, groups: ProcessGroups, device: torch.device, kernels: Kernels
 ) -> ProcessGroups:
-    """Every rank must call it. The log says whether the group uses the kernel, and if not, why."""
+    """Every rank must call it. If a group has all-reduces, the log says what runs them, and why."""
     # A model whose rows are scattered over the group uses a reduce-scatter instead.
     specs = [one.spec for one in config.models if not one.gathers(config.topology).attn_tp_gather]
     if device.type != "cuda" or groups.attention.size == 1 or not specs:
+        return groups
+    specs = [spec for spec in specs if any(one.adds_a_sum_to_the_residual for one in spec.layers)]
+    if not specs:
+        logger.info("All-reduces use NCCL alone: this model changes each sum before it is added")
         return groups
     from model_executor.kernels.triton import peer_all_reduce as kernel
 
