@@ -20,7 +20,7 @@ PROFILED_REPLAYS = 10
 # kernel may multiply for experts and for dense layers, so a name cannot tell those apart.
 PART_PATTERNS = {
     "attention": r"attend|attention|mla|merge|plan_s(plit|hare)s|score_blocks|choose_keys|compress",
-    "gemms": r"gemm|gemv|nvjet|cutlass|cublas|per_head|sum_partials",
+    "gemms": r"gemm|gemv|nvjet|cutlass|cublas|dot_products|per_head|sum_partials",
 }
 
 

@@ -61,6 +61,8 @@ def print_summary(report: Report) -> None:
         f"{high:,.0f}); an H100's roofline is {sum(report.roofline_us.values()):,.0f}\n"
         f"A step takes {steps} layers.\n"
     )
+    if low <= 0:
+        print("The replays vary too much to give a layer's time; raise --layers or --replays.\n")
     print_table(
         ("collective, not run", "ranks", "bytes a call", "calls a layer", "estimated µs a layer"),
         [

@@ -54,20 +54,20 @@ class StepWork:
     def of_layer(self, layer: LayerSpec) -> Iterator[Work | Collective]:
         yield from self._block(layer.mixer, self._group_rows, self._group_rows)
         yield from self._exchange(1, self._row_bytes)
-        if layer.mlp.has_experts or self._placement.dense_mlp.parts > 1:
+        splits_dense_mlps = self._placement.dense_mlp.parts > 1
+        if layer.mlp.has_experts or splits_dense_mlps:
             gathered_rows = self._groups * self._group_rows
             yield from self._block(layer.mlp, gathered_rows, self._held_rows)
             hidden, item_size = self._spec.hidden_size, self._config.item_size
             sent = layer.mlp.gathered_row_bytes(hidden, self._placement, item_size)
             yield from self._exchange(self._groups, sent)
+            if splits_dense_mlps and layer.mlp.decode_cost(self._placement).has_dense_mlp:
+                yield from self._exchange(self._groups, self._row_bytes)
         else:
             yield from self._block(layer.mlp, self._held_rows, self._held_rows)
         for block in (layer.after_mixer, layer.after_mlp):
             if block is not None:
                 yield from self._block(block, self._group_rows, self._group_rows)
-                if self._scattered:
-                    nbytes = self._group_rows * self._row_bytes
-                    yield Collective("all_gather", self._group_size, nbytes)
 
     def outside_layers(self) -> Iterator[Work | Collective]:
         """The embedding, the head, which has the embedding's shape, and sampling."""
@@ -86,9 +86,9 @@ class StepWork:
             yield from self.of_layer(layer)
         yield from self.outside_layers()
 
-    def _block(self, block: BlockSpec, rows: int, own_rows: int) -> Iterator[Work]:
+    def _block(self, block: BlockSpec, rows: int, own_rows: int) -> Iterator[Work | Collective]:
         """A matrix that ranks split meets all `rows`. A whole one need only meet `own_rows`."""
-        placement, hidden = self._placement, self._spec.hidden_size
+        config, placement, hidden = self._config, self._placement, self._spec.hidden_size
         cost = block.decode_cost(placement)
         for parameter in block.parameters(hidden, placement):
             if parameter.kind not in ("linear", "matrix") or not parameter.nbytes(1):
@@ -96,20 +96,16 @@ class StepWork:
             is_whole = parameter.experts is None and parameter.own_shape == parameter.shape
             share = cost.row_shares.get(parameter.module)
             yield self._gemm(parameter, own_rows if is_whole else rows, share)
-        yield from self._key_reads(cost) if cost.key_reads else self._whole_states(block, cost)
+        yield from self._key_reads(cost)
+        if cost.rewrites_slot_states:
+            for state in block.slot_states(hidden, placement, config.limits.draft_steps):
+                yield Work("other", 2 * self._batch * state.nbytes(config.item_size))
+        if cost.summed_row_bytes and self._group_size > 1:
+            yield Collective("all_reduce", self._group_size, rows * cost.summed_row_bytes)
+        if cost.reads_other_rows and self._scattered:
+            yield Collective("all_gather", self._group_size, rows * self._row_bytes)
         # The block reads and writes its rows, and the next norm its own rows and the residual.
         yield Work("other", (2 * rows + 4 * self._held_rows) * self._row_bytes)
-
-    def _whole_states(self, block: BlockSpec, cost: DecodeCost) -> Iterator[Work]:
-        config, placement, hidden = self._config, self._placement, self._spec.hidden_size
-        if states := block.paged_states(placement):
-            keys = self._batch * min(self._context, cost.most_keys or self._context)
-            values = sum(state.width for state in states)
-            flops = keys * config.limits.rows_per_request * cost.flops_per_key
-            yield Work("attention", keys * values * config.cache_item_size, flops)
-        for state in block.slot_states(hidden, placement, config.limits.draft_steps):
-            # It is read, and written back.
-            yield Work("other", 2 * self._batch * state.nbytes(config.item_size))
 
     def _key_reads(self, cost: DecodeCost) -> Iterator[Work]:
         size, rows = self._config.cache_item_size, self._config.limits.rows_per_request

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from distributed.topology import Placement, Shard, can_split_heads, split_heads
-from model_executor.specs.block import BlockSpec, DecodeCost, PagedState
+from model_executor.specs.block import BlockSpec, DecodeCost, KeyReads, PagedState
 from model_executor.specs.parameters import Parameter, norm
 
 # MLA prefill expands at most this many keys at once, for this many heads: 320 MiB for DeepSeek.
@@ -68,7 +68,8 @@ class AttentionSpec(BlockSpec, frozen=True):
 
     def decode_cost(self, placement: Placement) -> DecodeCost:
         query_heads, _ = self.heads(placement.attention)
-        return DecodeCost(4 * len(query_heads) * self.head_dim, self.window)
+        flops = 4 * len(query_heads) * self.head_dim
+        return DecodeCost(key_reads=[KeyReads(self.cache(placement).width, flops, self.window)])
 
     def split_problem(self, placement: Placement) -> str | None:
         return _heads_problem(self.query_heads, self.kv_heads, placement.attention.parts)
@@ -133,7 +134,8 @@ class LatentAttentionSpec(BlockSpec, frozen=True):
 
     def decode_cost(self, placement: Placement) -> DecodeCost:
         heads = len(self.own_heads(placement.attention))
-        return DecodeCost(2 * heads * (2 * self.latent_dim + self.rope_dim))
+        flops = 2 * heads * (2 * self.latent_dim + self.rope_dim)
+        return DecodeCost(key_reads=[KeyReads(self.cache.width, flops)])
 
     def split_problem(self, placement: Placement) -> str | None:
         return _heads_problem(self.query_heads, self.query_heads, placement.attention.parts)

@@ -45,18 +45,19 @@ class KeyReads(NamedTuple):
 
     values: int  # In each key.
     flops: int  # For one query row and one key.
-    most: int | None = None
+    most: int | None = None  # How many keys it reads, if not all of them.
     tokens_per_key: int = 1
 
 
 class DecodeCost(NamedTuple):
     """What a block's parameters and states do not say about one rank's work in a decode step."""
 
-    flops_per_key: int = 0  # For one query row and one cached token.
-    most_keys: int | None = None  # The cached tokens that a query reads, if not all of them.
-    row_shares: Mapping[str, float] = {}  # For a routed module, the rows that each expert gets.
-    # For a block that reads only parts of its states. These then stand for all of them.
     key_reads: Sequence[KeyReads] = ()
+    row_shares: Mapping[str, float] = {}  # For a routed module, the rows that each expert gets.
+    rewrites_slot_states: bool = True  # If not, a step touches too little of them to count.
+    summed_row_bytes: int = 0  # What the group all-reduces for each row, in the block's middle.
+    reads_other_rows: bool = False  # It follows a block, and must gather the group's rows again.
+    has_dense_mlp: bool = False  # It runs a dense MLP beside its experts, and sums the two apart.
 
 
 class BlockSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):

@@ -117,7 +117,7 @@ class CompressedAttentionSpec(BlockSpec, frozen=True):
             reads.append(KeyReads(self.dim, flops, most, self.ratio))
         if self.indexer:
             reads.append(self.indexer.reads._replace(tokens_per_key=self.ratio))
-        return DecodeCost(key_reads=reads)
+        return DecodeCost(key_reads=reads, rewrites_slot_states=False)
 
 
 def expert_names(module: str) -> MlpNames:

@@ -2,7 +2,7 @@
 
 from distributed.topology import Placement
 from model_executor.specs.attention import AttentionSpec
-from model_executor.specs.block import BlockSpec, PagedState
+from model_executor.specs.block import BlockSpec, DecodeCost, PagedState
 from model_executor.specs.experts import ExpertsSpec
 from model_executor.specs.mlp import MlpSpec
 from model_executor.specs.parameters import Parameter, norm
@@ -69,6 +69,9 @@ class GemmaExpertsSpec(ExpertsSpec, frozen=True, kw_only=True):
             *(norm(name, hidden) for name in (ROUTER_SCALE, EXPERTS_INPUT_NORM, *BRANCH_NORMS)),
             Parameter(EXPERT_GAINS, (self.count,), (own,), "norm", float32=True),
         ]
+
+    def decode_cost(self, placement: Placement) -> DecodeCost:
+        return super().decode_cost(placement)._replace(has_dense_mlp=True)
 
     def split_problem(self, placement: Placement) -> str | None:
         return super().split_problem(placement) or self.dense.split_problem(placement)

@@ -6,7 +6,7 @@ import msgspec
 
 from distributed.topology import Placement
 from model_executor.specs.attention import AttentionSpec, features
-from model_executor.specs.block import BlockSpec, SlotState
+from model_executor.specs.block import BlockSpec, DecodeCost, SlotState
 from model_executor.specs.parameters import Parameter
 
 
@@ -64,6 +64,9 @@ class OutputConvolutionSpec(BlockSpec, frozen=True):
 
     def slot_states(self, hidden: int, placement: Placement, draft_steps: int) -> list[SlotState]:
         return [_input_ring(hidden, self.taps, draft_steps)]
+
+    def decode_cost(self, placement: Placement) -> DecodeCost:
+        return DecodeCost(reads_other_rows=True)
 
 
 def _convolution(module: str, channels: int, own: range, taps: int) -> Parameter:

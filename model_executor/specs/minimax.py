@@ -2,6 +2,7 @@
 
 from distributed.topology import Placement
 from model_executor.specs.attention import AttentionSpec, features
+from model_executor.specs.block import DecodeCost
 from model_executor.specs.parameters import Parameter
 
 
@@ -19,3 +20,7 @@ class JointNormAttentionSpec(AttentionSpec, frozen=True):
             )
         ]
         return super().parameters(hidden, placement) + norms
+
+    def decode_cost(self, placement: Placement) -> DecodeCost:
+        """The ranks sum a float32 mean square for each of the two norms."""
+        return super().decode_cost(placement)._replace(summed_row_bytes=2 * 4)

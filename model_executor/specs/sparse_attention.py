@@ -43,8 +43,8 @@ class _ChosenKeysSpec(LatentAttentionSpec, frozen=True):
             raise ValueError("index_head_dim must be at least qk_rope_head_dim")
 
     def decode_cost(self, placement: Placement) -> DecodeCost:
-        flops = super().decode_cost(placement).flops_per_key
-        return DecodeCost(key_reads=[KeyReads(self.cache.key_dim, flops, self.indexer.top_k)])
+        (latents,) = super().decode_cost(placement).key_reads
+        return DecodeCost(key_reads=[latents._replace(most=self.indexer.top_k)])
 
 
 class SparseAttentionSpec(_ChosenKeysSpec, frozen=True):

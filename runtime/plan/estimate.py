@@ -81,8 +81,8 @@ def print_estimate(estimate: StepEstimate, config: ExecutorConfig, kv_tokens: in
     """`kv_tokens` is what one group's pool holds."""
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(
-        f"\nA decode step of {estimate.batch:,} requests a group, with {estimate.context:,} tokens "
-        f"each, takes about {estimate.step_ms:,.1f} ms.\n"
+        f"\nWith a batch of {estimate.batch:,} in each group and a context of "
+        f"{estimate.context:,}, a decode step takes about {estimate.step_ms:,.1f} ms.\n"
         "This is an estimate from bytes, arithmetic and link rates, and not a measurement."
     )
     if config.draft:

@@ -12,6 +12,7 @@ from benchmark.rank import __main__ as command
 from benchmark.rank.blocks import time_by_block
 from benchmark.rank.kernel_times import Kernel, Launch, added_time, charge, launches_in
 from benchmark.rank.lone_rank import LoneRank, open_device
+from benchmark.rank.report import Report, print_summary
 from benchmark.rank.stub import AbsentPeers, StubRankSet
 from distributed.collectives import RankSet
 from distributed.topology import Topology
@@ -74,7 +75,7 @@ def test_the_stubs_counts_equal_a_real_gloo_runs(tiny, tmp_path, monkeypatch):
         assert lone_rank(path, rank, **layout).peers.calls == real
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "inkling"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "inkling", "minimax_m2", "gemma4_moe"])
 @pytest.mark.parametrize(
     "layout",
     [{}, {"attn_dp_size": 2}, {"attn_dp_size": 4}, {"attn_dp_size": 2, "moe_dense_tp_size": 1}],
@@ -172,6 +173,13 @@ def test_the_command_reports_one_expert_layer(tiny, tmp_path, monkeypatch, capsy
     parts = {kernel["part"] for kernel in report["kernels"]}
     assert parts == (set(report["roofline_us"]) if device == "cuda" else set())
     assert f"{report['layer_us']:,.0f} µs a layer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("low", [-5, 5])
+def test_a_layer_time_that_is_lost_in_noise_is_called_so(capsys, low):
+    run = "model", "cpu", 1, 1, 1, 0, BATCH, CONTEXT
+    print_summary(Report(*run, {1: 90, 2: 100}, 10, (low, 20), {}, 0, [], []))
+    assert ("vary too much" in capsys.readouterr().out) == (low < 0)
 
 
 def test_the_default_is_a_rank_of_deepseek_v3_on_32_gpus():

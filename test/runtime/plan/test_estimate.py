@@ -53,6 +53,12 @@ def test_a_window_bounds_the_keys_that_are_read(tiny):
     assert attention.bytes == layers * 3 * window * kv_values * 2
 
 
+def test_a_layer_that_borrows_a_cache_reads_it_too(tiny):
+    attention = parts_of(tiny("gemma4_edge").path, 1, 100)["attention"]
+    kv_heads, sliding, full = 2, 8 * 2 * 16, 100 * 2 * 32
+    assert attention.bytes == 2 * kv_heads * (sliding + full) * 2  # Two layers of each kind.
+
+
 def test_one_row_reads_only_its_own_experts():
     experts = parts_of(model_path("qwen3-30b-a3b"), 1, 1)["experts"]
     assert experts.bytes == 48 * 8 * 3 * 2048 * 768 * 2
