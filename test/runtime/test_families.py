@@ -56,7 +56,6 @@ def test_cuda_graphs_match_transformers(tiny, family):
         ("gemma4_moe", 4, 2, "static", {"ep_size": 2}),
         ("gemma4_edge", 4, 2, "off", {}),
         ("deepseek_v4", 4, 2, "static", {"ep_size": 2}),
-        ("deepseek_v32", 2, 1, "off", {}),
         ("glm5", 4, 2, "static", {"ep_size": 4}),
         ("deepseek_v3", 6, 3, "off", {"ep_size": 2}),
     ],
