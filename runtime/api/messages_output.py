@@ -7,6 +7,7 @@ import msgspec
 
 from runtime.api.block_call import BlockCall, Event, TextKind
 from runtime.api.json_errors import anthropic_error_body
+from runtime.api.openai_base import version_field
 from runtime.chat.deltas import Call, Reasoning
 from runtime.errors import RequestError
 from runtime.frontend.generation import Finish, Job
@@ -48,7 +49,8 @@ class MessageCall(BlockCall):
         self.blocks.append(block | {"input": msgspec.Raw(call.arguments)})
 
     def closing(self, job: Job, finish: Finish) -> Iterator[Event]:
-        yield {"type": "message_delta", "delta": self._stop(finish), "usage": _usage(job)}
+        last = {"type": "message_delta", "delta": self._stop(finish), "usage": _usage(job)}
+        yield last | version_field(job.generations[0])
         yield {"type": "message_stop"}
 
     def failure(self, job: Job, error: RequestError) -> Event:
@@ -69,6 +71,7 @@ class MessageCall(BlockCall):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": _usage(job),
+            **version_field(job.generations[0]),
         }
 
     def _stop(self, finish: Finish) -> dict[str, Any]:

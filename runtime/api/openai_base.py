@@ -129,8 +129,7 @@ class OpenAICall:
     def response(self, job: Job) -> dict[str, Any]:
         choices = [self._choice(generation, Cursor()) for generation in job.generations]
         body = {"object": self.response_object, "choices": choices, "usage": self._usage(job)}
-        metadata = {"weight_version": job.generations[0].weight_version}
-        return self._header | body | {"metadata": metadata}
+        return self._header | body | version_field(job.generations[0])
 
     async def chunks(self, job: Job) -> AsyncIterator[dict[str, Any]]:
         header = self._header | {"object": self.chunk_object}
@@ -139,7 +138,8 @@ class OpenAICall:
             empty = {"index": index, "logprobs": None, "finish_reason": None}
             yield header | {"choices": [empty | (self.opening or {})]}
         async for generation in job.changes():
-            chunk = header | {"choices": [self._choice(generation, cursors[generation.index])]}
+            choice = self._choice(generation, cursors[generation.index])
+            chunk = header | {"choices": [choice]} | version_field(generation)
             if self._options.continuous_usage_stats:
                 chunk["usage"] = self._usage(job)
             yield chunk
@@ -189,6 +189,11 @@ class OpenAICall:
             "total_tokens": job.prompt_tokens + job.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
         }
+
+
+def version_field(generation: Generation) -> dict[str, Any]:
+    """Names the weights of the latest token, in the field where SGLang does."""
+    return {"metadata": {"weight_version": generation.weight_version}}
 
 
 def _scored(generation: Generation, query: LogprobQuery, cursor: Cursor) -> Iterator[ScoredToken]:

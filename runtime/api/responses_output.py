@@ -9,6 +9,7 @@ from typing import Any
 from runtime.api.block_call import BlockCall, Event, TextKind
 from runtime.api.chat import ChatCall
 from runtime.api.json_errors import PromptTooLong
+from runtime.api.openai_base import version_field
 from runtime.api.responses_tools import ClientTool, custom_input
 from runtime.chat.deltas import Call, Content, Reasoning
 from runtime.errors import RequestError
@@ -109,7 +110,8 @@ class ResponseCall(BlockCall):
             "output_tokens_details": {"reasoning_tokens": job.reasoning_tokens},
             "total_tokens": job.prompt_tokens + job.completion_tokens,
         }
-        return self._begun | {"status": status, "output": self.blocks, "usage": usage, **fields}
+        ended = {"status": status, "output": self.blocks, "usage": usage, **fields}
+        return self._begun | ended | version_field(job.generations[0])
 
     def _event(self, name: str, /, **fields: Any) -> Event:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}

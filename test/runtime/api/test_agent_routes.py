@@ -99,6 +99,7 @@ def respond(gpt, seed, **options):
     final = events[-1].response
     assert events[-1].type == f"response.{whole.status}"
     assert without_ids(final.output) == without_ids(whole.output)
+    assert final.metadata == whole.metadata == {"weight_version": "default"}
     assert final.usage.output_tokens_details == whole.usage.output_tokens_details
     assert [e.item for e in events if e.type == "response.output_item.done"] == final.output
     for index, item in enumerate(final.output):
@@ -120,6 +121,7 @@ def message(claude, seed, **options):
     assert without_ids(final.content) == without_ids(whole.content)
     assert (final.stop_reason, final.stop_sequence) == (whole.stop_reason, whole.stop_sequence)
     assert prompt_tokens(final) == prompt_tokens(whole)
+    assert final.metadata == whole.metadata == {"weight_version": "default"}
     assert final.usage.output_tokens == whole.usage.output_tokens
     return whole
 

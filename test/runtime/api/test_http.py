@@ -76,6 +76,7 @@ def test_a_streamed_chat_equals_the_unstreamed_one(server, client):
     )
     assert (last.choices, last.usage) == ([], whole.usage)
     assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"}
+    assert chunks[-1].metadata == whole.metadata == {"weight_version": "default"}
     for choice in whole.choices:
         opening, *parts = [
             chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index
