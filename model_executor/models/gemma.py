@@ -105,7 +105,7 @@ class Gemma4TextConfig(msgspec.Struct, kw_only=True):
             eos_token_ids=as_token_ids(self.eos_token_id),
             embedding_scale=self.hidden_size**0.5,
             logits_cap=self.final_logit_softcapping,
-            naming=Naming(RENAMES, unused_prefixes=(*NOT_TEXT, *unused), unstacks_experts=True),
+            naming=Naming(RENAMES, unused_prefixes=(*NOT_TEXT, *unused)),
         )
 
     def _layer_types(self) -> list[LayerType]:

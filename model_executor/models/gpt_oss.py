@@ -16,6 +16,7 @@ NAMING = Naming(
         (r"\.experts\.down_proj$", ".experts.down_proj.weight"),
         (r"\.experts\.down_proj_(bias|blocks|scales)$", r".experts.down_proj.\1"),
     ),
+    unstacks_experts=False,
     transposed=(".experts.gate_up_proj", ".experts.down_proj.weight"),
     fused=(
         FusedRows("gate_up_proj", interleaved=True),

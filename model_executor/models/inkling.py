@@ -114,7 +114,7 @@ class InklingTextConfig(msgspec.Struct, kw_only=True):
             eos_token_ids=as_token_ids(self.eos_token_id),
             embedding_norm=True,
             logits_scale=1 / (self.embedding_multiplier or self.logits_mup_width_multiplier),
-            naming=Naming(RENAMES, FUSED, NOT_TEXT),
+            naming=Naming(RENAMES, FUSED, NOT_TEXT, unstacks_experts=False),
         )
 
     @property

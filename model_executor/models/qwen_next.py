@@ -16,7 +16,7 @@ from model_executor.specs.qwen_next import GatedAttentionSpec, GatedSharedExpert
 
 STOP_IDS = (248044, 248046)  # Qwen3.5's config.json lacks the second, which ends a turn.
 EMPTY_THINKING_TOKENS = 4  # Those of "<think>\n\n</think>\n\n", which may end a prompt.
-NAMING = Naming((UNWRAP,), unused_prefixes=("model.visual.", "mtp."), unstacks_experts=True)
+NAMING = Naming((UNWRAP,), unused_prefixes=("model.visual.", "mtp."))
 MTP_NAMING = Naming(
     renames=(
         (r"^mtp\.pre_fc_norm_embedding\.weight", mtp.EMBEDDING_NORM),
@@ -25,7 +25,6 @@ MTP_NAMING = Naming(
         (r"^mtp\.norm\.", "model.norm."),
     ),
     only_prefix="mtp.",
-    unstacks_experts=True,
 )
 
 

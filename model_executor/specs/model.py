@@ -118,8 +118,8 @@ class Naming(msgspec.Struct, frozen=True):
     fused: tuple[FusedRows, ...] = ()
     unused_prefixes: tuple[str, ...] = ()  # Tensors under these are skipped on purpose.
     only_prefix: str = ""  # Tensors outside it belong to another model. It precedes the renames.
-    # Experts that the specs declare apart may be stored stacked, as transformers holds them.
-    unstacks_experts: bool = False
+    # transformers stacks a layer's experts. This is false if the specs declare them stacked too.
+    unstacks_experts: bool = True
     transposed: tuple[str, ...] = ()  # The ends of the names of [inputs, outputs] matrices.
 
 
