@@ -116,7 +116,7 @@ def main():
         os.dup2(stream, number)
         os.close(stream)
     fork_and_watch(connection)
-    become(module, **json.loads(request))
+    become(**json.loads(request))
 
 
 if __name__ == "__main__":

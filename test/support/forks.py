@@ -93,6 +93,10 @@ class Forks:
         self._address(RANK)  # For the server's own ranks.
         return self._fork(SERVER, arguments, environment, [log.fileno()] * 2)
 
+    def start_module(self, module, arguments, environment, output):
+        """Any module that imports torch, as a fork of the process that ranks are forked from."""
+        return self._fork(module, arguments, environment, output, parent=RANK)
+
     def close(self):
         self._resources.close()
 
@@ -100,9 +104,11 @@ class Forks:
         changed = environment.items() ^ self.environment.items()
         return self.allowed and not any(name.startswith(READ_AT_IMPORT) for name, _ in changed)
 
-    def _fork(self, module, arguments, environment, output):
-        request = {"arguments": arguments, "environment": environment, "folder": str(Path.cwd())}
-        return Fork(self._address(module), request | {"addresses": self.addresses}, output)
+    def _fork(self, module, arguments, environment, output, parent=None):
+        address = self._address(parent or module)
+        request = {"module": module, "arguments": arguments, "environment": environment}
+        request |= {"folder": str(Path.cwd()), "addresses": self.addresses}
+        return Fork(address, request, output)
 
     def _address(self, module):
         if module not in self.addresses:

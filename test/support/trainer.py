@@ -2,13 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import urllib.error
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from forks import FORKS
 from safetensors.torch import load_file
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -19,9 +19,10 @@ SHARED_GPU = {"NCCL_HOSTID": "trainer", "NCCL_IB_DISABLE": "1"}
 class Trainer:
     def __init__(self, url, backend="gloo", key=""):
         environment = os.environ | SHARED_GPU | {"PYTHONPATH": str(EXAMPLES), "ADMIN_API_KEY": key}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        command = [sys.executable, "-P", __file__, url, backend]
-        self.process = subprocess.Popen(command, env=environment, **pipes)
+        reader, writer = os.pipe()
+        self.process = FORKS.start_module("trainer", [url, backend], environment, [writer, 2])
+        os.close(writer)
+        self._replies = os.fdopen(reader)
         self._answer()
 
     def __enter__(self):
@@ -29,15 +30,17 @@ class Trainer:
 
     def __exit__(self, *_):
         self.process.kill()
-        self.process.communicate()
+        self.process.wait()
+        self._replies.close()
 
     def send(self, file, stop_after=None, **fields):
         """The server's reply. With `stop_after` that many broadcasts, it announces nothing."""
-        print(json.dumps([str(file), stop_after, fields]), file=self.process.stdin, flush=True)
+        self.process.stdin.write(json.dumps([str(file), stop_after, fields]).encode() + b"\n")
+        self.process.stdin.flush()
         return self._answer()
 
     def _answer(self):
-        return json.loads(next(line for line in self.process.stdout if line.startswith("{")))
+        return json.loads(next(line for line in self._replies if line.startswith("{")))
 
 
 def main(url, backend):
