@@ -65,9 +65,9 @@ class FromGroup(_Update, frozen=True):
 
 
 class Settle(_Command, frozen=True):
-    """Ends a series of updates. A model that it leaves partly new must be so on purpose."""
+    """Ends a series of updates. If its trainer has vanished, partly new weights may not serve."""
 
-    trainer: Literal["finished", "vanished", "unknown"]
+    trainer: Literal["finished", "vanished", "unknown"]  # If unknown, the ranks ask its store.
 
 
 class Release(_Command, frozen=True):

@@ -53,6 +53,8 @@ class Updater:
     def run(self, command: commands.Command) -> None:
         """No step may be running on any rank, and every rank must call it."""
         self._synchronize()
+        if isinstance(command, commands.Update):
+            self._settle_if_whole()
         match command:
             case commands.JoinGroup():
                 self._join(command)
@@ -184,12 +186,18 @@ class Updater:
         if command.trainer == "unknown":
             has_vanished = self._has_lost_sender or not all(map(self._has_trainer, self._senders))
         target = self._target
+        # Ranks hold different tensors, so each of these may be true on a different rank.
         facts = has_vanished, target.has_changed, not target.is_all_fresh
         if all(map(self._on_any_rank, facts)):
             target.tear("the trainer went away in mid-update")
         target.settle()
         self._senders.clear()
         self._has_lost_sender = False
+
+    def _settle_if_whole(self) -> None:
+        """Once every tensor is new, the next update begins another series, even within a pause."""
+        if not self._on_any_rank(not self._target.is_all_fresh):
+            self._settle(commands.Settle("finished"))
 
     def _release(self, command: commands.Release) -> None:
         with self._together():

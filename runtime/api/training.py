@@ -139,14 +139,15 @@ async def init_weights_update_group(front_end: FrontEnd, fields: Fields) -> Repl
     if body.rank_offset + (ranks := front_end.config.topology.rank_count) > body.world_size:
         problem = f"has no room for the server's {ranks} ranks after rank_offset {body.rank_offset}"
         raise RequestError(problem, "world_size")
-    address, seconds = (
-        (body.master_address, body.master_port),
-        front_end.flags.weight_update_timeout,
+    command = commands.JoinGroup(
+        name=body.group_name,
+        address=(body.master_address, body.master_port),
+        rank_offset=body.rank_offset,
+        size=body.world_size,
+        backend=body.backend,
+        seconds=front_end.flags.weight_update_timeout,
     )
-    place = body.rank_offset, body.world_size
-    await control.change(
-        commands.JoinGroup(body.group_name, address, *place, body.backend, seconds)
-    )
+    await control.change(command)
     return _done("The server has joined the group.")
 
 

@@ -43,7 +43,7 @@ class Control:
         self._in_series = False  # Between `begin_series` and `end_series`.
         self._with_draft = True
         self._is_unsettled = False  # Some update has run since the last `Settle`.
-        self._problem: str | None = None
+        self._problem: str | None = None  # Why the ranks cannot generate, if they cannot.
 
     @_operation
     async def pause(self, mode: PauseMode) -> None:
@@ -121,6 +121,7 @@ class Control:
             await self._change(command)
 
     async def _conclude(self) -> None:
+        """End an operation. Unless the server is paused, requests then go on or are refused."""
         gate = self._gate
         gate.is_paused = self._is_paused or self._in_series
         if gate.is_paused:

@@ -9,9 +9,7 @@ from runtime.messages import Abort, Submit
 
 class Gate:
     def __init__(self, link: RankLink) -> None:
-        self.is_paused = (
-            False  # The leaders are held, and the gate is closed, until further notice.
-        )
+        self.is_paused = False  # If set, the leaders stay held and the gate stays closed.
         self.refusal: str | None = None  # If set, new calls are refused, and this is why.
         self._link = link
         self._is_open = True

@@ -142,6 +142,32 @@ def test_each_kind_of_update_gives_the_new_weights_logprobs(versions, flags, bac
         assert_serves(server, new, "resumed")
 
 
+def test_each_kind_of_update_in_bfloat16_gives_the_logprobs_of_a_fresh_start(versions, tmp_path):
+    old, new = versions
+    model = deepcopy(new.model).bfloat16()
+    model.save_pretrained(tmp_path)
+    half = TinyModel(tmp_path, model)
+    flags = f"{FLAGS} --device cpu --dtype bfloat16".split()
+    with Server(half.path, *flags) as server, Trainer(server.ready().url) as trainer:
+
+        def logprobs():
+            return server.generate(**scored(PROMPTS[0], 2))["meta_info"]["output_top_logprobs"]
+
+        stacked = from_tensors(model.state_dict())  # transformers stacks each layer's experts.
+        updates = [
+            lambda: server.call("/update_weights_from_disk", from_disk(half)),
+            lambda: trainer.send(file_of(half)),
+            lambda: trainer.send(file_of(half), load_format="flattened_bucket"),
+            lambda: server.call("/update_weights_from_tensor", stacked),
+        ]
+        loaded = logprobs()
+        for update in updates:
+            server.call("/update_weights_from_disk", from_disk(old))
+            assert logprobs() != loaded
+            assert update()["success"]
+            assert logprobs() == loaded
+
+
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
 def test_a_pause_holds_new_requests_and_treats_running_ones_by_its_mode(server, versions, mode):
     old, new = versions
@@ -198,19 +224,21 @@ def test_a_bad_update_changes_nothing_and_leaves_no_trainer_waiting(server, vers
 
 @pytest.mark.parametrize("fate", ["killed", "frozen", "killed between calls"])
 def test_a_trainer_that_is_lost_in_mid_update_leaves_no_mixture(server, versions, tmp_path, fate):
-    check_lost_trainer(server, versions[1], tmp_path, fate, "gloo")
+    check_lost_trainer(server, versions, tmp_path, fate, "gloo")
 
 
 @GPU
 def test_a_server_outlives_its_nccl_trainer(versions, tmp_path):
     flags = f"{FLAGS} --device cuda --weight-update-timeout {TIMEOUT}"
     with Server(versions[0].path, *flags.split()) as server:
-        check_lost_trainer(server.ready(), versions[1], tmp_path, "killed", "nccl")
+        check_lost_trainer(server.ready(), versions, tmp_path, "killed", "nccl")
 
 
-def check_lost_trainer(server, new, tmp_path, fate, backend):
+def check_lost_trainer(server, versions, tmp_path, fate, backend):
+    old, new = versions
     tensors = dict(sorted(load_file(file_of(new)).items()))
     server.call("/pause_generation", {})
+    server.call("/update_weights_from_disk", from_disk(old))  # A whole update excuses no later one.
     with Trainer(server.url, backend, "admin") as trainer, ThreadPoolExecutor(1) as pool:
         if fate == "killed between calls":
             save_file(dict([*tensors.items()][:5]), tmp_path / "bucket")
