@@ -159,6 +159,12 @@ class WatchedOutbox(Generic[Message]):
             self._on_refused()
 
 
+def wait_a_while(seconds: float, *inboxes: Inbox[Any]) -> None:
+    """As `wait_for_any`, but for at most `seconds`."""
+    if not any(inbox.has_message() for inbox in inboxes):
+        zmq.select([inbox.socket for inbox in inboxes], [], [], seconds)
+
+
 def wait_for_any(*inboxes: Inbox[Any]) -> None:
     """Block until one of `inboxes` has a message."""
     while not any(inbox.has_message() for inbox in inboxes):

@@ -32,6 +32,8 @@ class Engine(TrainingMethods):
         )
         if parsed.node_rank:
             raise StartupError("an engine is node 0; start the others with runtime.launch_server")
+        if parsed.disaggregation_mode != "null":
+            raise StartupError("--disaggregation-mode needs a server; use runtime.launch_server")
         if parsed.log_requests or parsed.enable_trace:
             raise StartupError("--log-requests and --enable-trace record HTTP calls only")
         configure_logging(parsed.log_level, "engine")

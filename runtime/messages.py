@@ -82,6 +82,22 @@ class Abort(Message):
     request_ids: list[int]
 
 
+class EndPull(Message):
+    """No prefill server still writes a request's pages."""
+
+    request_id: int
+    goes_on: bool  # If not, the request has ended, and what was pulled must not be cached.
+
+
+class Push(Message):
+    """To a leader, who passes it to its followers: write `pages` into a decode server's."""
+
+    push_id: int
+    pages: list[int]
+    page_maps: list[bytes]  # One for each rank of the group that receives them.
+    remote_pages: list[int]
+
+
 class GetStatus(Message):
     """Asks a leader for its `Status`. A leader answers in the order in which it was asked."""
 
@@ -121,7 +137,7 @@ class StepMasks(Message):
     bits: bytes
 
 
-ToLeader = Submit | Vocabulary | Abort | GetStatus | Hold | GoOn | Change
+ToLeader = Submit | Vocabulary | Abort | EndPull | Push | GetStatus | Hold | GoOn | Change
 ToRank = Setup | Fetched | ToLeader | Compiled | Profile | RunStep | StepMasks
 
 
@@ -142,6 +158,7 @@ class Ready(Message):
     capture_plans: list[CapturePlan]
     collectives: list[CollectiveTime]
     free_gpu_bytes: int  # After start-up. It is 0 on a CPU.
+    page_map: bytes = b""  # With disaggregation: how another server finds this rank's pages.
 
 
 class Heartbeat(Message):
@@ -168,6 +185,21 @@ class NewTokens(Message):
     group: int
 
 
+class PagesReady(Message):
+    """From each rank of a group, once it has run the step that lists these among its handovers."""
+
+    group: int
+    request_id: int
+    pages: list[int]
+
+
+class Pushed(Message):
+    """From each rank of a group, once it has stopped writing for a `Push`."""
+
+    push_id: int
+    error: str | None
+
+
 class GrammarFailed(Message):
     request_id: int
     cause: str
@@ -192,5 +224,5 @@ class Status(Message):
     switch: SwitchStatus | None = None  # With adaptive speculation.
 
 
-Output = Admitted | NewTokens | GrammarFailed
+Output = Admitted | NewTokens | GrammarFailed | PagesReady | Pushed
 ToFrontEnd = Hello | Fetched | Ready | Heartbeat | Failed | Output | Profiled | Changed | Status

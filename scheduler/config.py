@@ -44,6 +44,7 @@ class SchedulerConfig(msgspec.Struct, frozen=True):
     # The window of each layer table, which are numbered from 1, or None if it keeps every page.
     # With no layer tables, all layers keep their KV under table 0, beside the token ids.
     table_windows: tuple[int | None, ...] = ()
+    disaggregation: Literal["prefill", "decode"] | None = None
 
     @property
     def rows_per_request(self) -> int:

@@ -49,6 +49,7 @@ class Request:
     snapshot_pages: tuple[int, ...] = ()  # The prefixes, in pages, whose slot state is to be kept.
     awaited_batch: int = 0  # The copies that bring its prefix from the host, while they run.
     host_tokens: int = 0  # How many of its `cached_tokens` came from the host.
+    is_pulling: bool = False  # A prefill server's pages are being written into its own.
 
     @classmethod
     def of(cls, spec: RequestSpec, call: Call, config: SchedulerConfig) -> "Request":
@@ -72,7 +73,12 @@ class Request:
     @property
     def is_parked(self) -> bool:
         """Whether it has its pages, but takes no part in a step until they have been filled."""
-        return self.awaited_batch > 0
+        return self.awaited_batch > 0 or self.is_pulling
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a transfer between servers needs its pages, so that it cannot be preempted."""
+        return self.is_pulling or (self.spec.lends and not self.tokens_to_prefill)
 
     @property
     def tokens_to_prefill(self) -> int:

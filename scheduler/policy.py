@@ -56,7 +56,8 @@ class Policy:
     def decide(self, step: StepBuilder, holds_prefill: bool) -> None:
         """Choose a step's decodes, admissions, preemptions and prefill chunks."""
         self._begin_step()
-        step.reserve_pages(lambda: max(self._roster.running.values(), key=sort_key))
+        running = self._roster.running.values()
+        step.reserve_pages(lambda: max(filter(step.can_preempt, running), key=sort_key))
         if holds_prefill:
             return
         for request in self._prefills(step):

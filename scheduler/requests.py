@@ -42,6 +42,14 @@ class LogprobQuery(msgspec.Struct, frozen=True, array_like=True):
         return 1 + self.top + len(self.token_ids)
 
 
+class Source(msgspec.Struct, frozen=True, array_like=True):
+    """What a prefill server holds of a prompt, for a decode server to pull."""
+
+    page_count: int
+    cached_tokens: int  # As the prefill server found them.
+    host_tokens: int
+
+
 class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     """A validated request: it fits the context and, alone, the pool."""
 
@@ -59,11 +67,14 @@ class RequestSpec(msgspec.Struct, frozen=True, array_like=True):
     priority: int = 0  # A higher one goes first. A call's requests all have the same.
     salt: Salt = ()
     experts_from: int | None = None  # The first position whose routed experts are wanted.
+    lends: bool = False  # After its one token, it keeps its pages until it is aborted.
+    source: Source | None = None
 
     def choice(self, index: int) -> "RequestSpec":
         """The request for one of a prompt's `n` choices. All of them share `prompt_ids`."""
         seed = (self.sampling.seed + index) % 2**64
-        return replace(self, id=self.id + index, sampling=replace(self.sampling, seed=seed))
+        sampling = replace(self.sampling, seed=seed)
+        return replace(self, id=self.id + index, sampling=sampling, lends=self.lends and not index)
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -86,3 +97,4 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     prompt_logprobs: list[TokenLogprobs] | None = None  # Sent with the first token only.
     host_tokens: int = 0  # How many of `cached_tokens` came from the host tier.
     routed_experts: bytes = b""  # Of the positions before this token that no progress has covered.
+    is_lending: bool = False  # The request has ended, but keeps its pages.

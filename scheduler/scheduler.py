@@ -17,8 +17,10 @@ from typing import Literal
 
 import msgspec
 
-from scheduler.cache.host_tier import HostTier, NoHostTier
+from scheduler.cache.host_tier import HostTier
 from scheduler.cache.manager import CacheManager
+from scheduler.cache.remote_tier import RemoteTier
+from scheduler.cache.tier import Tier
 from scheduler.cache.windowed import WindowedCacheManager
 from scheduler.config import HostLimits, SchedulerConfig
 from scheduler.live_request import Outputs, Request
@@ -54,10 +56,13 @@ class Scheduler:
         self._config = config
         self._page_count = page_count
         manager = WindowedCacheManager if config.table_windows else CacheManager
-        self._host = HostTier(config, host) if host else NoHostTier()
-        self._cache = manager(config, page_count, self._host)
+        self._tier = HostTier(config, host) if host else Tier()
+        if config.disaggregation == "decode":
+            self._tier = RemoteTier()
+        self._cache = manager(config, page_count, self._tier)
         self._roster = Roster(config, sort_key, size=self._cache.uncached_tokens)
         self._policy = Policy(config, self._roster, self._cache)
+        self._lending: dict[int, Request] = {}  # Those that have ended, but keep their pages.
         self._outputs: deque[Outputs] = deque()  # For each plan in flight.
         self._preemptions = self._rounds = self._verified_tokens = 0
         self._requests = self._prompt_tokens = self._generated_tokens = 0
@@ -68,7 +73,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return self.has_requests or self._host.has_work
+        return self.has_requests or self._tier.has_work
 
     @property
     def has_prefill(self) -> bool:
@@ -82,9 +87,20 @@ class Scheduler:
         self._prompt_tokens += len(spec.prompt_ids)
 
     def abort(self, request_id: int) -> None:
-        """End a request, unless it has ended already."""
-        if request := self._roster.running.get(request_id) or self._roster.waiting.get(request_id):
+        """End a request, unless it has ended already. One that pulls pages ends in `end_pull`."""
+        request = self._roster.running.get(request_id) or self._roster.waiting.get(request_id)
+        if request and not request.is_pulling:
             self._end(request)
+        elif lender := self._lending.pop(request_id, None):
+            self._cache.release(lender)
+
+    def end_pull(self, request_id: int, goes_on: bool) -> None:
+        """Note that no rank still writes a request's pages. Unless it goes on, they are void."""
+        if (request := self._roster.running.get(request_id)) and request.is_pulling:
+            request.is_pulling = False
+            if not goes_on:
+                request.prefilled = request.shared_pages * self._config.page_size
+                self._end(request)
 
     def last_admitted(self, count: int) -> list[int]:
         return list(islice(reversed(self._roster.running), count))
@@ -98,13 +114,14 @@ class Scheduler:
         """Preempt every running request, and flush, so that each is computed anew."""
         step = StepBuilder(self._config, self._roster, self._cache)
         for request in reversed([*self._roster.running.values()]):
-            step.preempt(request)
+            if step.can_preempt(request):
+                step.preempt(request)
         self._preemptions += step.preemptions
         self.flush_cache()
 
     def note_copied(self, batch: int) -> None:
         """Note that the host tier's copies have finished, up to this batch."""
-        self._host.note_copied(batch)
+        self._tier.note_copied(batch)
 
     def load(self) -> SchedulerLoad:
         page_size, waiting = self._config.page_size, self._roster.waiting
@@ -121,9 +138,9 @@ class Scheduler:
             prompt_tokens_total=self._prompt_tokens,
             generation_tokens_total=self._generated_tokens,
             avg_spec_accept_length=self._verified_tokens / self._rounds if self._rounds else None,
-            host_total_tokens=self._host.pages * page_size,
-            host_used_tokens=self._host.used_pages * page_size,
-            host_loaded_tokens_total=self._host.loaded_pages * page_size,
+            host_total_tokens=self._tier.pages * page_size,
+            host_used_tokens=self._tier.used_pages * page_size,
+            host_loaded_tokens_total=self._tier.loaded_pages * page_size,
         )
 
     def schedule(self, holds_prefill: bool = False, speculates: bool = True) -> StepPlan | None:
@@ -133,7 +150,7 @@ class Scheduler:
         self._preemptions += step.preemptions
         reads = self._policy.choose_reads() if self._config.max_canvases else []
         plan, outputs = step.finish(reads, speculates)
-        if not (outputs or plan.chunks or plan.copies):
+        if not (outputs or plan.chunks or plan.copies or plan.handovers):
             return None
         self._outputs.append(outputs)
         return plan
@@ -171,7 +188,7 @@ class Scheduler:
             finish = "stop"
         elif len(request.token_ids) == request.max_length:
             finish = "length"
-        if finish:
+        if finish and not request.spec.lends:
             self._end(request)
         if place is not None:
             self._rounds += place == 0
@@ -179,6 +196,10 @@ class Scheduler:
         cached, preemptions = request.cached_tokens, request.preemptions
         progress = Progress(request.spec.id, token_id, logprobs, finish, cached, preemptions, place)
         progress.host_tokens = request.host_tokens
+        if request.spec.lends:
+            request.ended = progress.is_lending = True
+            self._roster.remove(request)
+            self._lending[request.spec.id] = request
         if request.prompt_logprobs:
             progress.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         return progress

@@ -50,7 +50,7 @@ class StepBuilder:
         self.budget = self._config.prefill_budget(len(self._decoding))
 
     def can_preempt(self, request: Request) -> bool:
-        return request not in self._chunks and request not in self._admitted
+        return not (request in self._chunks or request in self._admitted or request.is_pinned)
 
     def admit(self, request: Request, admission: AdmissionPlan) -> None:
         """Start a waiting request. Unless it is parked, the caller must give it a chunk."""
@@ -101,6 +101,8 @@ class StepBuilder:
             outputs.add(request, len(request.spec.canvas))
         for request, indices in outputs:
             request.unconfirmed += 1
+            if request.spec.lends:
+                plan.handovers[request.spec.id] = request.pages[: request.key.reusable_pages]
             if request.spec.logprobs is not None:
                 wanted = indices[: request.spec.max_new_tokens]
                 plan.logprobs |= dict.fromkeys(wanted, request.spec.logprobs)

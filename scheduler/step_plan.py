@@ -125,6 +125,9 @@ class StepPlan(msgspec.Struct, array_like=True):
     copies: CopyBatch | None = None
     awaited_batch: int = 0  # The step runs after the copies of all batches up to this one.
     expert_reads: list[ExpertRead] = []
+    # By request id: the pages that a prefill server is to fill, or that this one is to lend. Each
+    # rank says when it has run the step, since the transfer must not begin before.
+    handovers: dict[int, list[int]] = {}
 
     @property
     def counts(self) -> BatchCounts:

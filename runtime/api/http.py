@@ -26,6 +26,7 @@ from runtime.api.responses import prepare_response
 from runtime.api.responses_output import overflow_events
 from runtime.api.sse import DATA_EVENTS, NAMED_EVENTS, Framing
 from runtime.api.tokens import answer_detokenize, answer_tokenize
+from runtime.disaggregation.sides import Side, side_of
 from runtime.errors import RequestError
 from runtime.frontend.call_record import note_refusal
 from runtime.frontend.front_end import FrontEnd
@@ -63,10 +64,11 @@ def build_probe_app(problem: Callable[[], str | None]) -> web.Application:
 
 def build_app(front_end: FrontEnd) -> web.Application:
     app, counts = build_probe_app(lambda: front_end.problem), HttpCounts()
-    operations = Operations(front_end, counts)
+    operations, side = Operations(front_end, counts), side_of(front_end)
+    app.cleanup_ctx.append(side.run)
 
     def generate(prepare: Prepare, framing: Framing = DATA_EVENTS) -> Handler:
-        return partial(_generate, front_end, prepare, framing)
+        return partial(_generate, front_end, side, prepare, framing)
 
     def answer(function: Answer) -> Handler:
         return partial(_answer, front_end, function)
@@ -75,7 +77,7 @@ def build_app(front_end: FrontEnd) -> web.Application:
         [
             web.post("/v1/chat/completions", generate(prepare_chat)),
             web.post("/v1/completions", generate(prepare_completion)),
-            web.post("/v1/responses", partial(_respond, front_end)),
+            web.post("/v1/responses", partial(_respond, front_end, side)),
             web.post("/v1/messages", generate(prepare_message, NAMED_EVENTS)),
             web.post("/v1/messages/count_tokens", answer(answer_count_tokens)),
             web.post("/generate", generate(prepare_generate)),
@@ -98,26 +100,34 @@ def build_app(front_end: FrontEnd) -> web.Application:
 
 
 async def _generate(
-    front_end: FrontEnd, prepare: Prepare, framing: Framing, request: web.Request
+    front_end: FrontEnd, side: Side, prepare: Prepare, framing: Framing, request: web.Request
 ) -> web.StreamResponse:
     """Serve a generating route. A disconnect cancels this handler, which aborts its requests."""
     with front_end.accept_call():
-        call = await prepare(front_end, await _call_fields(front_end, request))
-        if call.stream and any(one.prompt_logprobs > MAX_CHUNK_LOGPROBS for one in call.requests):
-            raise RequestError(
-                f"a streamed prompt may have {MAX_CHUNK_LOGPROBS} logprobs", "stream"
-            )
-        with front_end.require_ready().submit(call.requests) as job:
-            if call.stream:
+        fields = await _call_fields(front_end, request)
+        with side.half(fields, is_native=request.path == "/generate") as half:
+            call = await prepare(front_end, fields)
+            scores = (one.prompt_logprobs for one in call.requests)
+            if call.stream and max(scores) > MAX_CHUNK_LOGPROBS:
+                raise RequestError(
+                    f"a streamed prompt may have {MAX_CHUNK_LOGPROBS} logprobs", "stream"
+                )
+            with half.submit(call.requests) as job:
+                if not call.stream:
+                    return await _whole(call, job)
+                await half.before_stream(job)
                 return await _stream(request, call, job, framing)
-            await job.wait()
-            if (
-                job.logprob_count() > INLINE_LOGPROBS
-                or len(job.generations) > INLINE_CHOICES
-                or job.completion_tokens > INLINE_TOKENS
-            ):
-                return json_response(await asyncio.to_thread(call.response, job))
-            return json_response(call.response(job))
+
+
+async def _whole(call: Call, job: Job) -> web.Response:
+    await job.wait()
+    if (
+        job.logprob_count() > INLINE_LOGPROBS
+        or len(job.generations) > INLINE_CHOICES
+        or job.completion_tokens > INLINE_TOKENS
+    ):
+        return json_response(await asyncio.to_thread(call.response, job))
+    return json_response(call.response(job))
 
 
 async def _call_fields(front_end: FrontEnd, request: web.Request) -> dict[str, Any]:
@@ -133,9 +143,9 @@ async def _call_fields(front_end: FrontEnd, request: web.Request) -> dict[str, A
     return fields
 
 
-async def _respond(front_end: FrontEnd, request: web.Request) -> web.StreamResponse:
+async def _respond(front_end: FrontEnd, side: Side, request: web.Request) -> web.StreamResponse:
     try:
-        return await _generate(front_end, prepare_response, NAMED_EVENTS, request)
+        return await _generate(front_end, side, prepare_response, NAMED_EVENTS, request)
     except PromptTooLong as error:
         # Codex compacts its history only if this error ends a stream. A 400 just ends its turn.
         client = request.headers.get("originator") or request.headers.get(hdrs.USER_AGENT, "")

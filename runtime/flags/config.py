@@ -18,6 +18,7 @@ from model_executor.planning.splitting import check_split
 from model_executor.specs.model import Canvas, ModelSpec
 from model_executor.weights.checkpoint import CONFIG_FILES, fetch
 from model_executor.weights.formats.assignment import converted
+from runtime.flags.disaggregation import check_disaggregation
 from runtime.flags.revisions import pin_revisions
 from runtime.flags.speculation import check_draft_flags, read_draft
 from scheduler.config import SchedulerConfig
@@ -85,6 +86,9 @@ def read_config(flags: Namespace) -> ExecutorConfig:
             lookahead=draft.lookahead,
             adaptive=flags.speculative_adaptive,
         )
+    if flags.disaggregation_mode != "null":
+        check_disaggregation(flags, target.spec)
+        limits = replace(limits, disaggregation=flags.disaggregation_mode)
     check_split([target, draft.model] if draft else [target], topology)
     locations = locations_of(flags, topology)
     config = ExecutorConfig(
@@ -110,7 +114,8 @@ def read_config(flags: Namespace) -> ExecutorConfig:
         fixes_running_requests=flags.max_running_requests is not None,
         host_tier=_host_tier(flags),
     )
-    return with_layer_tables(config)
+    # Only table 0's pages move between servers.
+    return config if limits.disaggregation else with_layer_tables(config)
 
 
 def _host_tier(flags: Namespace) -> HostTierConfig | None:

@@ -84,7 +84,6 @@ IDLE_VALUES: Mapping[str, Sequence[str]] = {
     "dcp-size": ("1",),
     "decode-context-parallel-size": ("1",),
     "decoupled-spec-role": ("null",),
-    "disaggregation-mode": ("null",),
     "dwdp-size": ("1",),
     "ep-num-redundant-experts": ("0",),
     "expert-balancedness-report-mode": ("off",),
@@ -124,13 +123,13 @@ REFUSED = """
     decoupled-spec-connect-endpoints decoupled-spec-rank decrypted-config-file
     decrypted-draft-config-file default-chat-template-kwargs default-priority-value
     delete-ckpt-after-loading dense-dwdp-size device-lora-eviction-policy
-    disable-normalize-embedding disable-priority-preemption disaggregation-bootstrap-port
+    disable-normalize-embedding disable-priority-preemption
     disaggregation-decode-allocation-policy disaggregation-decode-enable-offload-kvcache
     disaggregation-decode-enable-radix-cache disaggregation-decode-extra-slots
     disaggregation-decode-first-token-stream disaggregation-decode-host-receive-threshold
     disaggregation-decode-polling-interval disaggregation-decode-radix-cache-prompt-only
     disaggregation-decode-retraction-backup disaggregation-enable-kv-checksum
-    disaggregation-ib-device disaggregation-max-top-logprobs-num disaggregation-transfer-backend
+    disaggregation-ib-device disaggregation-max-top-logprobs-num
     dllm-algorithm dllm-algorithm-config dllm-fdfo download-dir elastic-ep-backend
     elastic-ep-initial-size elastic-ep-join-mode elastic-ep-join-rank-offset
     elastic-ep-retiree-lifecycle elastic-ep-reuse-cuda-graph elastic-ep-scale-timeout

@@ -274,6 +274,28 @@ def build_parser(module: str, description: str) -> argparse.ArgumentParser:
     )
     add("--base-gpu-id", "the first GPU of a node, without --gpu-ids", type=values.index, default=0)
 
+    add = group("disaggregation")
+    add(
+        "--disaggregation-mode",
+        "serve only this half of each call; it needs the nixl extra",
+        choices=["null", "prefill", "decode"],
+        default="null",
+    )
+    add("--disaggregation-transfer-backend", "what moves pages", choices=["nixl"], default="nixl")
+    add(
+        "--disaggregation-bootstrap-port",
+        "where a prefill server waits for decode servers; 0 takes any free port",
+        type=values.port,
+        default=8998,
+        metavar="PORT",
+    )
+    add(
+        "--disaggregation-timeout",
+        "how long a call's half waits for the other, or for its pages",
+        type=values.seconds,
+        default=300,
+    )
+
     add = group("several nodes")
     add("--use-ray", "run each rank as an actor on a Ray cluster")
     add("--nnodes", "the number of nodes, which share the ranks", type=positive_int, default=1)

@@ -10,16 +10,27 @@ from contextlib import contextmanager, suppress
 from runtime.errors import RequestError
 from runtime.frontend.call_record import note_job
 from runtime.frontend.gate import Gate
-from runtime.frontend.generation import Finish, Generation, Job
+from runtime.frontend.generation import Finish, Generation, Job, Pairing
 from runtime.frontend.limits import RequestLimits
 from runtime.frontend.metrics import Metrics
 from runtime.frontend.queue_limit import QueueLimit, prompts_of
 from runtime.frontend.rank_link import RankLink
 from runtime.frontend.request import GenerationRequest
 from runtime.frontend.routing import Router
-from runtime.messages import Abort, Admitted, GrammarFailed, Output, Submit, Vocabulary
+from runtime.frontend.transfer_reports import TransferReports
+from runtime.messages import (
+    Abort,
+    Admitted,
+    GrammarFailed,
+    Output,
+    PagesReady,
+    Pushed,
+    Submit,
+    Vocabulary,
+)
 from runtime.text.stream import TextStream
 from runtime.text.tokenizer import Tokenizer
+from scheduler.requests import Progress
 
 
 class Dispatcher:
@@ -45,6 +56,7 @@ class Dispatcher:
         self._idle = asyncio.Event()
         self._next_id = 0
         self._know_vocabulary: set[int] = set()
+        self.transfers = TransferReports(link, self.live)
 
     @property
     def max_prompt_tokens(self) -> int:
@@ -52,7 +64,9 @@ class Dispatcher:
         return min(self._limits.context_length, self._limits.pool_tokens) - 1
 
     @contextmanager
-    def submit(self, requests: Sequence[GenerationRequest]) -> Iterator[Job]:
+    def submit(
+        self, requests: Sequence[GenerationRequest], pairing: Pairing | None = None
+    ) -> Iterator[Job]:
         """Start all of `requests`, or refuse them all. Leaving the block aborts any that run."""
         if self.gate.refusal:
             raise RequestError(self.gate.refusal, status=503)
@@ -65,7 +79,7 @@ class Dispatcher:
             raise
         self._router.accept(routes)
         self._next_id += sum(request.choices for request in requests)
-        job, by_group = Job(), defaultdict[int, Submit](lambda: Submit([]))
+        job, by_group = Job(pairing), defaultdict[int, Submit](lambda: Submit([]))
         note_job(job)
         for request, spec, route in zip(requests, specs, routes, strict=True):
             by_group[route.group].requests.append((spec, request.choices))
@@ -83,22 +97,22 @@ class Dispatcher:
                 self.link.send(
                     group, Vocabulary(self._tokenizer.as_json, self._tokenizer.size, eos_token_ids)
                 )
-        self.gate.submit(job, by_group)
+        (pairing.start if pairing else self.gate.submit)(job, by_group)
         try:
             yield job
         finally:
             self.gate.withdraw(job)
-            self._abort(job.generations, Finish("abort"))
+            self.end_early(job.generations, Finish("abort"))
 
     def abort(self, rid: str | None, abort_all: bool, error: RequestError | None = None) -> None:
         if not (rid or abort_all):
             raise RequestError("give a request's id, or set abort_all", "rid")
         chosen = [live for live in self.live.values() if abort_all or live.request.rid == rid]
-        self._abort(chosen, Finish("abort", error=error))
+        self.end_early(chosen, Finish("abort", error=error))
 
     def abort_started(self) -> None:
         """Abort every request but those that wait at the gate."""
-        self._abort(self._started(), Finish("abort"))
+        self.end_early(self._started(), Finish("abort"))
 
     async def finish_started(self) -> None:
         for job in {generation.job for generation in self._started()}:
@@ -128,7 +142,10 @@ class Dispatcher:
             if (failed := self.live.get(message.request_id)) and failed.request.grammar:
                 problem = f"the grammar gave up: {message.cause.partition(chr(10))[0]:.500}"
                 error = RequestError(problem, failed.request.grammar.field)
-                self._abort(failed.job.generations, Finish("abort", error=error))
+                self.end_early(failed.job.generations, Finish("abort", error=error))
+            return
+        if isinstance(message, PagesReady | Pushed):
+            self.transfers.add(message)
             return
         now = time.monotonic()
         if isinstance(message, Admitted):
@@ -141,16 +158,22 @@ class Dispatcher:
         for progress in message.progress:
             if (generation := self.live.get(progress.request_id)) is None:
                 continue
-            finish = generation.add(progress)
-            generation.weight_version = self.weight_version
-            self.metrics.count_token(generation, now)
-            generation.mark_token(now)
-            if finish and progress.finish:
-                self._end(generation, finish)
-            elif finish:  # A stop string matched. The scheduler sees no text, so it must be told.
-                self._abort([generation], finish)
+            if progress.is_lending and generation.job.pairing:
+                generation.job.pairing.lend(generation, progress)
+            else:
+                self.add_token(generation, progress, now)
 
-    def _abort(self, generations: Iterable[Generation], finish: Finish) -> None:
+    def add_token(self, generation: Generation, progress: Progress, now: float) -> None:
+        finish = generation.add(progress)
+        generation.weight_version = self.weight_version
+        self.metrics.count_token(generation, now)
+        generation.mark_token(now)
+        if finish and progress.finish:
+            self._end(generation, finish)
+        elif finish:  # A stop string matched. The scheduler sees no text, so it must be told.
+            self.end_early([generation], finish)
+
+    def end_early(self, generations: Iterable[Generation], finish: Finish) -> None:
         by_group = defaultdict(list)
         for generation in generations:
             if generation.finish is None:

@@ -17,6 +17,7 @@ from model_executor.planning.host_budget import cached_pages
 from model_executor.startup.phases import phase
 from runtime.errors import RequestError
 from runtime.flags.config import read_config, topology_of
+from runtime.flags.disaggregation import require_nixl
 from runtime.flags.speculation import draft_checkpoint
 from runtime.frontend.control import Control
 from runtime.frontend.dispatcher import Dispatcher
@@ -133,6 +134,8 @@ class FrontEnd:
         started, flags = time.monotonic(), self.flags
         with phase("Reading the configuration"):
             self.config = config = await in_thread(read_config, flags)
+        if config.limits.disaggregation:
+            require_nixl()
         target = flags.model_path, flags.revision
         options = RankOptions(
             model_paths=[target, draft_checkpoint(flags)][: len(config.models)],
@@ -148,7 +151,7 @@ class FrontEnd:
             ready, self.tokenizer = await asyncio.gather(starting, tokenizer)
         finally:
             starting.cancel()
-        self.ready = ready[0]
+        self.ready, self.page_maps = ready[0], [one.page_map for one in ready]
         self.config = replace(config, limits=self.ready.limits)
         await link.get_status()  # Even the first scrape of /metrics then has figures.
         self._dispatcher = self._open(link, ready, time.monotonic() - started)

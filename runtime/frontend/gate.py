@@ -13,11 +13,11 @@ class Gate:
         self.refusal: str | None = None  # If set, new calls are refused, and this is why.
         self._link = link
         self._is_open = True
-        self._waiting: dict[Job, Mapping[int, Submit]] = {}
+        self._waiting: dict[Job, list[Mapping[int, Submit]]] = {}
 
     def submit(self, job: Job, by_group: Mapping[int, Submit]) -> None:
         if not self._is_open:
-            self._waiting[job] = by_group
+            self._waiting.setdefault(job, []).append(by_group)
             return
         for group, message in by_group.items():
             self._link.send(group, message)
@@ -33,9 +33,10 @@ class Gate:
 
     def open(self) -> None:
         waiting, self._waiting, self._is_open = self._waiting, {}, True
-        for job, by_group in waiting.items():
-            self.submit(job, by_group)
+        for job, parts in waiting.items():
+            for by_group in parts:
+                self.submit(job, by_group)
             # A leader ignored these aborts, because it did not know the requests yet.
             if ended := [one.id for one in job.generations if one.finish]:
-                for group in by_group:
+                for group in set[int]().union(*parts):
                     self._link.send(group, Abort(ended))

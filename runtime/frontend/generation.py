@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator
-from typing import Literal, NamedTuple
+from collections.abc import AsyncIterator, Mapping
+from typing import Literal, NamedTuple, Protocol
 
 from runtime.errors import RequestError
 from runtime.frontend.request import GenerationRequest
 from runtime.frontend.routing import Route
+from runtime.messages import Submit
 from runtime.text.stream import TextStream
 from scheduler.requests import Progress, TokenLogprobs
 
@@ -119,8 +120,24 @@ class Generation:
         self.reasoning_tokens = text.reasoning_tokens
 
 
+class Pairing(Protocol):
+    """Ties a job to its other half, on a prefill or a decode server."""
+
+    def start(self, job: "Job", by_group: Mapping[int, Submit]) -> None:
+        """Send the job's requests to their groups, now or later."""
+
+    def lend(self, generation: Generation, progress: Progress) -> None:
+        """Keep a token that came with lent pages, and add it when those are released."""
+
+    def pages_ready(self, generation: Generation, pages: list[int]) -> None:
+        """Every rank of its group has sent `PagesReady`."""
+
+    def ended(self, generation: Generation) -> None: ...
+
+
 class Job:
-    def __init__(self) -> None:
+    def __init__(self, pairing: Pairing | None = None) -> None:
+        self.pairing = pairing
         self.generations: list[Generation] = []
         self.started = time.monotonic()
         # Running totals, so that reporting usage in every chunk does not visit every generation.
@@ -144,6 +161,8 @@ class Job:
         self.ended += 1
         if self.ended == len(self.generations):
             self._all_ended.set()
+        if self.pairing:
+            self.pairing.ended(generation)
 
     def logprob_count(self) -> int:
         return sum(

@@ -59,6 +59,7 @@ class RankLink:
         self.on_output: Callable[[Output], None] = lambda _: None
         self.locations: list[RankLocation] = []
         self.peers: list[Hello] = []
+        self.group_size = config.topology.attn_tp_size
         self._config = config
         self._launcher = launcher
         self._watchdog = watchdog

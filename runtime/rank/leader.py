@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from distributed.agreement import Agreement
-from distributed.transport import Outbox, wait_for_any
+from distributed.transport import Outbox, wait_a_while, wait_for_any
 from model_executor.executor import Executor
 from model_executor.planning.host_budget import host_limits
 from model_executor.sampling.deferred import Masks
@@ -19,6 +19,7 @@ from runtime.messages import (
     Admitted,
     Change,
     Compiled,
+    EndPull,
     GetStatus,
     GoOn,
     GrammarFailed,
@@ -26,6 +27,7 @@ from runtime.messages import (
     Hold,
     NewTokens,
     Profile,
+    Push,
     RunStep,
     Status,
     StepMasks,
@@ -42,6 +44,7 @@ from scheduler.scheduler import Scheduler
 from scheduler.step_plan import StepPlan
 
 logger = logging.getLogger(__name__)
+STALL_SECONDS = 0.005
 
 
 class Leader:
@@ -53,7 +56,8 @@ class Leader:
         page_count: int,
         changes: Changes,
     ) -> None:
-        rank, network, self._inbox, agreement, self._front_end, self._heartbeat = channels
+        rank, network, self._inbox, agreement, self._front_end, self._heartbeat, _ = channels
+        self._transfers = channels.transfers
         topology = executor.config.topology
         self._group = rank // topology.attn_tp_size
         self._executor = executor
@@ -64,7 +68,7 @@ class Leader:
         self._is_held = False
         self._in_flight: PendingResult | None = None
         followers = (peers[member].inbox for member in topology.members(self._group)[1:])
-        self._followers = Outbox[RunStep | StepMasks | Change](network.secret, *followers)
+        self._followers = Outbox[RunStep | StepMasks | Change | Push](network.secret, *followers)
         # Groups whose forward needs no other group's rows each agree only with themselves.
         leaders = topology.fellow_leaders(rank) if executor.config.groups_agree else [rank]
         addresses = [peers[leader].agreement for leader in leaders]
@@ -86,6 +90,10 @@ class Leader:
             self._heartbeat.mark_idle()
             wait_for_any(self._inbox, agreement.inbox)
             self._heartbeat.mark_busy()
+        elif self._transfers and not (self._in_flight or agreement.peer_is_waiting()):
+            # Nothing could run last time, so its requests wait for the other server.
+            self._heartbeat.mark_busy()
+            wait_a_while(STALL_SECONDS, self._inbox, agreement.inbox)
         for message in self._inbox.drain():
             self._handle(message)
         if host_pool := self._executor.host_pool:
@@ -121,6 +129,8 @@ class Leader:
         masks = partial(self._masks, work)
         with self._speculation.stepping(all_counts):
             result = self._executor.run(work, all_counts, plan is not None, masks)
+        if self._transfers:
+            self._transfers.follow(work)
         self._profiler.count_step()
         return result
 
@@ -154,6 +164,11 @@ class Leader:
                 for request_id in message.request_ids:
                     self._scheduler.abort(request_id)
                     self._matchers.forget(request_id)
+            case Push() if self._transfers:
+                self._followers.send(message)
+                self._transfers.push(message)
+            case EndPull():
+                self._scheduler.end_pull(message.request_id, message.goes_on)
             case GetStatus():
                 if message.flush_cache:
                     self._scheduler.flush_cache()

@@ -48,6 +48,7 @@ def main(rank: int, contact: Contact) -> None:
             from runtime.rank.collective_times import time_collectives
             from runtime.rank.follower import Follower, RankChannels
             from runtime.rank.leader import Leader
+            from runtime.rank.transfers import Transfers
 
         with torch.inference_mode():
             heartbeat.mark_busy()
@@ -57,13 +58,19 @@ def main(rank: int, contact: Contact) -> None:
             executor, page_count = start_executor(
                 context, inbox.receive().checkpoints, heartbeat.mark_busy
             )
+            is_split = executor.config.limits.disaggregation is not None
+            transfers = Transfers(rank, executor, contact) if is_split else None
             heartbeat.mark_idle()
             gc.freeze()  # Keeps a full collection from walking all of torch's objects in mid-step.
             plans, flags = list(executor.plans.values()), executor.resolved_flags()
             limits = executor.config.limits
             free = torch.cuda.mem_get_info()[0] if executor.config.device == "cuda" else 0
-            front_end.send(Ready(rank, page_count, limits, flags, plans, collectives, free))
-            channels = RankChannels(rank, network, inbox, agreement, front_end, heartbeat)
+            page_map = transfers.page_map if transfers else b""
+            ready = Ready(rank, page_count, limits, flags, plans, collectives, free, page_map)
+            front_end.send(ready)
+            channels = RankChannels(
+                rank, network, inbox, agreement, front_end, heartbeat, transfers
+            )
             changes = Changes(context, executor, heartbeat)
             role = (
                 Follower(channels, executor, changes)

@@ -13,25 +13,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from scheduler.cache.host_shelf import Shelf
-from scheduler.cache.prefix_key import PrefixKey
+from scheduler.cache.tier import Part, Tier
 from scheduler.config import HostLimits, SchedulerConfig
 from scheduler.footprint import token_pages
 from scheduler.live_request import Request
 from scheduler.step_plan import Copies, CopyBatch, Pool, StepPlan
-
-
-class Part(NamedTuple):
-    """Something on the device that the host tier can hold: a page, a bundle or a snapshot."""
-
-    pool: Pool
-    pages: int  # The length of the prefix that it ends.
-    digest: bytes  # That prefix's.
-    places: Sequence[int]  # Its pages or its state slot. With none, it can only be marked as used.
-    window: int | None = None  # Tells the bundles of one prefix apart.
-
-    @property
-    def key(self) -> tuple[bytes, int | None]:
-        return self.digest, self.window
 
 
 class _Load(NamedTuple):
@@ -49,44 +35,7 @@ def slot_counts(config: SchedulerConfig, limits: HostLimits) -> dict[Pool, int]:
     }
 
 
-class NoHostTier:
-    """What the cache managers ask of a host tier. They pass parts lazily, so this costs nothing."""
-
-    pages = used_pages = loaded_pages = 0
-
-    @property
-    def has_work(self) -> bool:
-        """Whether a step should be planned even with no request."""
-        return False
-
-    def holds(self, pool: Pool, key: PrefixKey, pages: int, window: int | None = None) -> bool:
-        """Whether it has the part that ends the first `pages` of `key`."""
-        return False
-
-    def delays(self, key: PrefixKey, pages: int) -> bool:
-        """Whether a request that reuses `pages` should wait for a later step to be admitted."""
-        return False
-
-    def load(self, request: Request, parts: Iterable[Part]) -> None:
-        """Fill `parts`, which it holds, for a request that is being admitted."""
-
-    def offer(self, request: Request, parts: Iterable[Part], in_this_step: bool = False) -> None:
-        """Note that a path's `parts` are cached, or will be once the step being planned has run."""
-
-    def claim(self, request: Request, pool: Pool, places: Sequence[int]) -> None:
-        """Note that `places` were just allocated, and so will be overwritten."""
-
-    def note_copied(self, batch: int) -> None:
-        """Note that all batches up to this one have finished on the leader."""
-
-    def end_step(self, plan: StepPlan) -> None:
-        """Write the step's copies into `plan`."""
-
-    def flush(self) -> None:
-        """Forget everything."""
-
-
-class HostTier(NoHostTier):
+class HostTier(Tier):
     def __init__(self, config: SchedulerConfig, limits: HostLimits) -> None:
         self._config = config
         self._policy = limits.write_policy
@@ -107,15 +56,17 @@ class HostTier(NoHostTier):
     def has_work(self) -> bool:
         return bool(self._to_store)
 
-    def holds(self, pool: Pool, key: PrefixKey, pages: int, window: int | None = None) -> bool:
-        return (key.digest(pages), window) in self._shelves[pool]
+    def holds(self, pool: Pool, request: Request, pages: int, window: int | None = None) -> bool:
+        return (request.key.digest(pages), window) in self._shelves[pool]
 
-    def delays(self, key: PrefixKey, pages: int) -> bool:
+    def delays(self, request: Request, pages: int) -> bool:
         """It waits for a load of its own prefix. A batch is also kept short, as it ends as one."""
         planned = sum(len(load.digests) for load in self._loads if load.batch == self._batch)
         if planned * self._config.page_size >= self._config.chunk_size:
             return True
-        return any(not load.digests.isdisjoint(key.digests(0, pages)) for load in self._loads)
+        return any(
+            not load.digests.isdisjoint(request.key.digests(0, pages)) for load in self._loads
+        )
 
     def load(self, request: Request, parts: Iterable[Part]) -> None:
         if not (path := list(parts)):

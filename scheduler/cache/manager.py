@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from scheduler.cache.host_tier import NoHostTier, Part
 from scheduler.cache.radix_cache import Match, RadixCache
 from scheduler.cache.snapshots import Snapshots
+from scheduler.cache.tier import Part, Tier
 from scheduler.config import SchedulerConfig
 from scheduler.live_request import Request
 from scheduler.step_plan import NO_SNAPSHOT, NewPage, Pool, StepPlan
@@ -15,7 +15,7 @@ from scheduler.step_plan import NO_SNAPSHOT, NewPage, Pool, StepPlan
 class AdmissionPlan(NamedTuple):
     """How a waiting request would start, valid until pages are next allocated."""
 
-    cached_pages: int  # How many of its first pages come from the radix tree or the host tier.
+    cached_pages: int  # How many of its first pages come from the radix tree or the second tier.
     snapshot: int  # The slot state that goes with the cached pages, unless the host has it.
     cost: int  # By how much `available_pages` would fall.
     # With layer tables: the radix tree is short too, so `cost` was raised past `available_pages`.
@@ -25,9 +25,9 @@ class AdmissionPlan(NamedTuple):
 class CacheManager:
     """Manages the KV pool, the radix tree and the snapshots. The scheduler decides who runs."""
 
-    def __init__(self, config: SchedulerConfig, page_count: int, host: NoHostTier) -> None:
+    def __init__(self, config: SchedulerConfig, page_count: int, tier: Tier) -> None:
         self._config = config
-        self._host = host
+        self._tier = tier
         self.page_count = page_count
         self._tree = RadixCache(page_count, config.radix_cache)
         self._snapshots = Snapshots(config.snapshot_slots)
@@ -69,7 +69,7 @@ class CacheManager:
         """
         key, in_tree, snapshot = request.key, self._match(request), NO_SNAPSHOT
         cached_pages, most = in_tree, self._reusable(request)
-        while cached_pages < most and self._host.holds(Pool.PAGES, key, cached_pages + 1):
+        while cached_pages < most and self._tier.holds(Pool.PAGES, request, cached_pages + 1):
             cached_pages += 1
         if self._config.snapshots:
             # Later prompts are likeliest to resume where this one forks from the tree, or ends.
@@ -81,14 +81,14 @@ class CacheManager:
             cached_pages, snapshot = found
         else:
             cached_pages = self._resumable(request, cached_pages)
-        if self._host.delays(key, cached_pages):
+        if self._tier.delays(request, cached_pages):
             return None
         held_by_others = min(cached_pages, self._tree.count_held(request.match.pages))
         return AdmissionPlan(cached_pages, snapshot, self._pages_to_start(request) - held_by_others)
 
     def admit(self, request: Request, admission: AdmissionPlan) -> None:
         """Give a request pages for all of its tokens so far. The admission's cost must fit."""
-        self._host.load(request, self._start(request, admission))
+        self._tier.load(request, self._start(request, admission))
 
     def extend(self, request: Request, length: int, plan: StepPlan) -> bool:
         """Give a running request pages for `length` tokens. Returns False if the pool runs out."""
@@ -113,19 +113,19 @@ class CacheManager:
         )
         page_size, snapshots = self._config.page_size, {}
         computed = _pages(request, start // page_size, request.key.pages_within(end))
-        self._host.offer(request, computed, in_this_step=True)
+        self._tier.offer(request, computed, in_this_step=True)
         for pages in set(request.snapshot_pages):
             if start < pages * page_size <= end:
                 slot = snapshots[pages * page_size] = self._snapshots.reserve(request.key, pages)
                 if slot != NO_SNAPSHOT:
-                    self._host.claim(request, Pool.STATES, [slot])
-                    self._host.offer(request, [_state(request, pages, slot)], in_this_step=True)
+                    self._tier.claim(request, Pool.STATES, [slot])
+                    self._tier.offer(request, [_state(request, pages, slot)], in_this_step=True)
         return snapshots
 
     def release(self, request: Request) -> None:
         """Take back a request's pages, and leave cached the tokens that others can reuse."""
         length = request.cacheable_length(self._config.unread_tail)
-        self._host.offer(request, _pages(request, 0, request.key.pages_within(length)))
+        self._tier.offer(request, _pages(request, 0, request.key.pages_within(length)))
         self._tree.release(request.key, length, request.pages, request.shared_pages)
         request.pages = []
         request.reserved_tokens = request.awaited_batch = 0
@@ -133,38 +133,36 @@ class CacheManager:
     def end_step(self, plan: StepPlan) -> None:
         """Called once every decision for `plan` is made."""
         self._snapshots.end_step()
-        self._host.end_step(plan)
+        self._tier.end_step(plan)
 
     def flush(self) -> None:
         """Forget every snapshot, and every cached page that no request holds."""
         self._tree.flush()
         self._snapshots.flush()
-        self._host.flush()
+        self._tier.flush()
 
     def _start(self, request: Request, admission: AdmissionPlan) -> Iterator[Part]:
-        """Give a request its first pages. Returns the parts that must come from the host."""
-        cached, page_size = admission.cached_pages, self._config.page_size
+        """Give a request its first pages. Returns the parts that must come from the tier."""
+        cached = admission.cached_pages
         path = request.match.pages[:cached]
         self._tree.hold(path)
         request.pages = path + self._allocate(request, self._pages_to_start(request) - len(path))
-        request.shared_pages = self._tree.publish(
-            request.key, cached * page_size, request.pages, len(path)
-        )
-        request.reserved_tokens = len(request.pages) * page_size
+        request.shared_pages = len(path)
+        request.reserved_tokens = len(request.pages) * self._config.page_size
         request.match = Match()
         missing = _pages(request, len(path), cached)
         if not self._config.snapshots:
             return missing
-        self._host.claim(request, Pool.STATES, [request.request_index])
+        self._tier.claim(request, Pool.STATES, [request.request_index])
         if admission.snapshot != NO_SNAPSHOT:
-            self._host.offer(request, [_state(request, cached, admission.snapshot)])
+            self._tier.offer(request, [_state(request, cached, admission.snapshot)])
         elif cached:
             return chain(missing, [_state(request, cached, request.request_index)])
         return missing
 
     def _allocate(self, request: Request, count: int) -> list[int]:
         pages = self._tree.allocate(count)
-        self._host.claim(request, Pool.PAGES, pages)
+        self._tier.claim(request, Pool.PAGES, pages)
         return pages
 
     def _find_snapshot(self, request: Request, max_pages: int) -> tuple[int, int] | None:
@@ -174,8 +172,8 @@ class CacheManager:
             return self._resumable(request, pages) == pages
 
         found = self._snapshots.find(request.key, max_pages, has_kv)
-        for pages in range(max_pages, found[0], -1) if found and self._host.pages else ():
-            if self._host.holds(Pool.STATES, request.key, pages) and has_kv(pages):
+        for pages in range(max_pages, found[0], -1) if found and self._tier.pages else ():
+            if self._tier.holds(Pool.STATES, request, pages) and has_kv(pages):
                 return pages, NO_SNAPSHOT
         return found
 

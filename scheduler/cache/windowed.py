@@ -13,8 +13,8 @@ from operator import itemgetter
 
 from distributed.topology import ceil_div
 from scheduler.cache.bundles import Bundle, BundlePool, TableGroup
-from scheduler.cache.host_tier import NoHostTier, Part
 from scheduler.cache.manager import AdmissionPlan, CacheManager
+from scheduler.cache.tier import Part, Tier
 from scheduler.config import SchedulerConfig
 from scheduler.footprint import first_visible_page, table_pages, token_pages
 from scheduler.live_request import Request
@@ -45,9 +45,9 @@ class _Span:
 class WindowedCacheManager(CacheManager):
     """It counts pages as `footprint` does, so the policy still has one resource to share out."""
 
-    def __init__(self, config: SchedulerConfig, page_count: int, host: NoHostTier) -> None:
+    def __init__(self, config: SchedulerConfig, page_count: int, tier: Tier) -> None:
         self._token_pages = token_pages(config, page_count)
-        super().__init__(config, self._token_pages, host)
+        super().__init__(config, self._token_pages, tier)
         self.page_count = page_count
         self._table_count = config.kv_tables
         self._pool = BundlePool(page_count * self._table_count)
@@ -113,7 +113,7 @@ class WindowedCacheManager(CacheManager):
                 self._pool.publish(span.at(index), request.key.digest(index + 1))
             if span.group.window is None:  # A window's bundles are offered as they are given back.
                 computed = self._parts(request, ((index, span.at(index)) for index in indices))
-                self._host.offer(request, computed, in_this_step=True)
+                self._tier.offer(request, computed, in_this_step=True)
         return super().publish(request, start, end)
 
     def release(self, request: Request) -> None:
@@ -124,8 +124,8 @@ class WindowedCacheManager(CacheManager):
             held += enumerate(span.bundles, span.first)
             passed += self._take_back_likely(request, span)
         # The passed bundles are only marked as used: another request may be computing them anew.
-        self._host.offer(request, (_part(request, index, one.group, ()) for index, one in passed))
-        self._host.offer(request, self._parts(request, sorted(held, key=itemgetter(0))))
+        self._tier.offer(request, (_part(request, index, one.group, ()) for index, one in passed))
+        self._tier.offer(request, self._parts(request, sorted(held, key=itemgetter(0))))
         # The last pages go first, so that what stays cached longest is a prefix.
         for index, bundle in sorted(held + passed, key=itemgetter(0), reverse=True):
             self._give_back(request, index, bundle, is_likely=True)
@@ -184,10 +184,12 @@ class WindowedCacheManager(CacheManager):
         """For each group that has one, the first page that is missing to resume after `pages`."""
         for group in self._groups:
             first = first_visible_page(self._config, group.window, pages)
-            key, window = request.key, group.window
-            for index, digest in enumerate(key.digests(first, pages), first):
+            window = group.window
+            for index, digest in enumerate(request.key.digests(first, pages), first):
                 on_device = digest in group.cached
-                if not (on_device or self._host.holds(Pool.LAYER_PAGES, key, index + 1, window)):
+                if not (
+                    on_device or self._tier.holds(Pool.LAYER_PAGES, request, index + 1, window)
+                ):
                     yield index
                     break
 
@@ -212,7 +214,7 @@ class WindowedCacheManager(CacheManager):
 
     def _new_bundle(self, request: Request, group: TableGroup) -> Bundle:
         bundle = self._pool.allocate(group)
-        self._host.claim(request, Pool.LAYER_PAGES, bundle.pages)
+        self._tier.claim(request, Pool.LAYER_PAGES, bundle.pages)
         return bundle
 
     def _note_reserved(self, request: Request) -> None:
@@ -229,7 +231,7 @@ class WindowedCacheManager(CacheManager):
             for index in range(span.first, first_visible_page(config, span.group.window, resume)):
                 bundle, is_likely = span.bundles.popleft(), span.is_likely(index)
                 if is_likely:
-                    self._host.offer(request, self._parts(request, [(index, bundle)]))
+                    self._tier.offer(request, self._parts(request, [(index, bundle)]))
                 self._give_back(request, index, bundle, is_likely)
                 span.first += 1
 

@@ -1,15 +1,13 @@
 """`test_router.py` runs this in namespaces of its own: two servers behind the real router."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
-from contextlib import contextmanager, suppress
 
 import pytest
+import server_pairs
 from isolation import raise_loopback
 from oracle import greedy, within_seconds
-from server_process import Client, Server, events, free_port
+from server_process import Server, events
 
 CHAT = {"model": "talker", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 
@@ -23,25 +21,8 @@ def servers(talker):
         yield first.ready(), second.ready()
 
 
-@contextmanager
 def routing(servers, workers, *flags):
-    port = free_port()
-    command = [sys.executable, "-m", "sglang_router.launch_router", "--host", "127.0.0.1"]
-    command += ["--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-    command += ["--log-level", "warn", "--worker-urls", *(server.url for server in servers), *flags]
-    process, router = subprocess.Popen([*map(str, command)]), Client(f"http://127.0.0.1:{port}")
-
-    def has_workers():
-        assert process.poll() is None
-        with suppress(OSError):
-            return sum(one["is_healthy"] for one in router.call("/workers")["workers"]) == workers
-
-    try:
-        within_seconds(120, has_workers)
-        yield router
-    finally:
-        process.kill()
-        process.wait()
+    return server_pairs.routing(workers, "--worker-urls", *(one.url for one in servers), *flags)
 
 
 def served(servers):
