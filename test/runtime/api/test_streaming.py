@@ -21,6 +21,7 @@ PROMPTS = 500
 FRONT_END = SimpleNamespace(
     tokenizer=None,
     model_name="any",
+    caps_calls=True,
     flags=SimpleNamespace(incremental_streaming_output=False),
     config=SimpleNamespace(target=SimpleNamespace(spec=SimpleNamespace(sampling_defaults={}))),
 )
