@@ -17,6 +17,8 @@ NCCL_SETTINGS = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # Closing a failed group would take a minute.
 }
+# gloo accepts a short broadcast in silence. That leaves these bytes at the end of the buffer.
+UNWRITTEN = torch.tensor([*b"\x9d\x7f\xc3\xff\x5a\x7f\xe1\xff"], dtype=torch.uint8)
 
 
 class UpdateGroup:
@@ -50,7 +52,13 @@ class UpdateGroup:
     def receive(self, size: int) -> Tensor:
         """The trainer's next broadcast, as `size` bytes. Neither backend compares dtypes."""
         received = torch.empty(size, dtype=torch.uint8, device=self._device)
+        end = received[-len(UNWRITTEN) :]
+        is_marked = self._device.type == "cpu" and size >= len(UNWRITTEN)
+        if is_marked:
+            end.copy_(UNWRITTEN)
         self._backend.broadcast(received, 0).wait(self._timeout)
+        if is_marked and torch.equal(end, UNWRITTEN):
+            raise ValueError(f"a broadcast was shorter than the {size} bytes that were announced")
         return received
 
     def has_trainer(self) -> bool:

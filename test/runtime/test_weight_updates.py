@@ -202,7 +202,7 @@ def test_a_bad_update_changes_nothing_and_leaves_no_trainer_waiting(server, vers
         f"{NORM} is stored as I32": {NORM: torch.ones(64, dtype=torch.int32)},
     }
     disk = {"model_path": str(tmp_path), "weight_version": "bad"}
-    with Trainer(server.url, key="admin") as trainer:
+    with Trainer(server.url, key="admin") as trainer, ThreadPoolExecutor(1) as pool:
         for cause, fault in faults.items():
             save_file(good | fault, file)
             assert cause in refusal(server, "/update_weights_from_disk", disk)
@@ -218,6 +218,11 @@ def test_a_bad_update_changes_nothing_and_leaves_no_trainer_waiting(server, vers
         assert "no group" in refusal(server, "/destroy_weights_update_group", {})
         assert_serves(server, old, "old")
         assert trainer.send(file_of(new), weight_version="new")["success"]
+        save_file({NORM: good[NORM].bfloat16()}, file)
+        body = {"names": [NORM], "dtypes": ["float32"], "shapes": [[64]], "group_name": "trainer"}
+        answer = pool.submit(refusal, server, "/update_weights_from_distributed", body)
+        trainer.send(file, stop_after=1)
+        assert "shorter than the 256 bytes" in answer.result()
     assert_serves(server, new, "new")
     assert Client(server.url).open("/update_weights_from_disk", from_disk(old)).status == 401
 
