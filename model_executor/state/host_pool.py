@@ -1,6 +1,7 @@
 """A rank's share of the host tier: pinned memory, and the side stream that copies its pages."""
 
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,7 +45,9 @@ class _Mirror:
         page_bytes = len(rows) * row
         self._staging = staging[: len(staging) // page_bytes * page_bytes]
         self._staging = self._staging.view(word).view(-1, page_bytes // word.itemsize)
-        self._host = torch.empty(slot_count, self._staging.shape[1], dtype=word)
+        # Memory is pinned by whole pages, so it is mapped apart from the heap.
+        memory = mmap.mmap(-1, slot_count * page_bytes, flags=mmap.MAP_PRIVATE)
+        self._host = torch.frombuffer(memory, dtype=word).view(slot_count, -1)
         if staging.is_cuda:
             _pin(self._host, owner=self)
 
