@@ -19,7 +19,7 @@ from distributed.agreement import StepRecord
 from distributed.network import Contact, Network
 from distributed.transport import Inbox, Outbox
 from runtime import Engine
-from runtime.messages import Hello, Submit, ToFrontEnd, ToRank
+from runtime.messages import Admitted, Hello, Submit, ToFrontEnd, ToRank
 from runtime.rank.follower import RankChannels
 from runtime.rank.heartbeat import HeartbeatThread
 from runtime.rank.leader import Leader
@@ -127,4 +127,5 @@ def test_a_steady_decode_step_is_one_graph_launch_and_one_wait(tiny, tmp_path):
     ]
     assert "cudaMemcpy" not in calls
     assert not [event.name for event in profile.events() if "Pageable" in event.name]
+    assert isinstance(results.receive(), Admitted)
     assert len(results.receive().progress) == 3

@@ -1,7 +1,7 @@
 """In deterministic mode a request's very logprobs are the same, however it comes to be run."""
 
 import pytest
-from oracle import TIGHT, assert_matches, generate, random_prompts
+from oracle import TIGHT, assert_matches, generate, growing_crowd, has_windows, random_prompts
 
 from runtime import Engine
 
@@ -15,6 +15,7 @@ FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
     [
         ("deepseek_v3", CPU | {"tp_size": 4, "attn_dp_size": 2, "dtype": "bfloat16"}),
         ("qwen2", CPU),
+        ("mistral", CPU | {"dtype": "bfloat16"}),
         *((family, CPU) for family in ("qwen3_next", "gemma4_moe", "minimax_m2", "glm5")),
         *(
             pytest.param(family, GPU, marks=pytest.mark.gpu)
@@ -33,15 +34,28 @@ def test_a_seeded_request_is_the_same_alone_batched_warm_and_preempted(tiny, fam
     params = {"temperature": 1.0, "max_new_tokens": 24, "ignore_eos": True, "sampling_seed": 7}
     with Engine(tiny(family).path, enable_deterministic_inference=True, **TIGHT | flags) as engine:
 
-        def run(prompts, group=0, **more):
+        def run_all(prompts, group=0, **more):
             fields = {"return_logprob": True, "routed_dp_rank": group}
             results = engine.generate(input_ids=prompts, sampling_params=params | more, **fields)
-            return results[-1]["meta_info"]
+            return [result["meta_info"] for result in results]
+
+        def run(prompts, group=0, **more):
+            return run_all(prompts, group, **more)[-1]
 
         alone, warm = run([prompt]), run([prompt])
         engine.flush_cache()
         crowded = run([others[0], others[2], prompt], flags.get("attn_dp_size", 1) - 1)
-        assert warm["cached_tokens"] and crowded["num_retractions"]
+        assert warm["cached_tokens"]
+        if has_windows(tiny(family).model):
+            crowd = growing_crowd() + others
+            short, preempted = max(
+                zip(crowd, run_all(crowd), strict=True), key=lambda one: one[1]["num_retractions"]
+            )
+            assert preempted["num_retractions"]
+            engine.flush_cache()
+            assert preempted["output_token_logprobs"] == run([short])["output_token_logprobs"]
+        else:
+            assert crowded["num_retractions"]
         for again in (warm, crowded, run([*others, prompt])):
             assert again["output_token_logprobs"] == alone["output_token_logprobs"]
         other_seed = run([prompt], sampling_seed=8)["output_token_logprobs"]

@@ -108,6 +108,15 @@ def is_clean(info):
     )
 
 
+def has_windows(model):
+    return any(getattr(model.config, key, None) for key in WINDOW_KEYS)
+
+
+def growing_crowd(groups=1):
+    """With windows, only requests that are still growing into theirs can run out of pages."""
+    return random_prompts(*[7] * 8 * groups, seed=2)
+
+
 def check_serving_paths(engine, model, new_tokens=20):
     """Alone, chunked, batched, on a cache hit and after preemption, under `TIGHT` limits."""
     prompts = random_prompts(5, 45, 1, 30, 17, 38)
@@ -130,9 +139,8 @@ def check_serving_paths(engine, model, new_tokens=20):
     engine.flush_cache()
     groups = engine.server_info()["attn_dp_size"]
     crowd = prompts + random_prompts(*[21] * 5 * (groups - 1), seed=1)
-    if any(getattr(model.config, key, None) for key in WINDOW_KEYS):
-        # Only requests that are still growing into their windows can run out of pages.
-        crowd = random_prompts(*[7] * 8 * groups, seed=2) + prompts[1::2]
+    if has_windows(model):
+        crowd = growing_crowd(groups) + prompts[1::2]
     results = generate(engine, crowd, new_tokens)
     assert any(result["meta_info"]["num_retractions"] for result in results)
     assert_matches(model, crowd, results)
