@@ -13,6 +13,7 @@ from server_process import Server
 
 pytestmark = pytest.mark.no_forks
 
+HUGE_VOCABULARY = '{"vocab_size": 2000000000}'
 QUIET = ["--skip-tokenizer-init", "--device", "cpu", "--log-level", "error"]
 
 
@@ -36,7 +37,11 @@ def failure_line(model, *flags):
         (["--tp", "3"], "2 KV heads cannot be split"),
         (["--tp", "2", "--ep-size", "2"], "needs a model with experts"),
         (["--tp", "2", "--gpu-ids", "0"], "--gpu-ids"),
-        (["--max-running-requests", "2000000000"], "out of memory"),
+        (["--max-running-requests", "2000000000"], "the page tables are too large"),
+        (
+            ["--load-format", "dummy", "--json-model-override-args", HUGE_VOCABULARY],
+            "out of memory",
+        ),
         (["--host", "a..b"], "cannot listen on a..b"),
         (["--graph-backend", "cuda"], "needs a CUDA device"),
     ],

@@ -67,7 +67,8 @@ def fork_and_watch(connection):
     def kill_at_hang_up():
         with suppress(OSError):
             connection.recv(1)
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # The hang-up may answer the exit code.
+            os.kill(pid, signal.SIGKILL)
 
     with suppress(OSError):
         connection.send(b"%d" % pid)

@@ -46,6 +46,7 @@ def test_each_layout_names_the_targets_layers_in_its_own_way(eagle3, changes, la
 
 
 def test_a_count_of_draft_tokens_that_contradicts_the_steps_is_corrected(eagle3, caplog):
+    caplog.set_level("WARNING", "model_executor")
     config = eagle3(speculative_num_steps=5, speculative_num_draft_tokens=8)
     rows = {name: runner.rows_per_request for name, runner in config.runners().items()}
     assert rows == {"verify": 6, "draft": 1, "draft_extend": 6, "prefill": 1, "draft_prefill": 1}

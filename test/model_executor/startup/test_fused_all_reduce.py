@@ -13,7 +13,7 @@ from model_executor.startup.fused_all_reduce import with_fused_all_reduce
 def test_a_model_that_cannot_use_the_kernel_does_not_claim_it(tiny, caplog, family):
     config, pair = config_for(tiny(family).path, tp_size=2), RankSet(0, 2)
     groups = ProcessGroups(pair, pair, pair)
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "model_executor"):
         chosen = with_fused_all_reduce(config, groups, torch.device("cuda"), REFERENCE_KERNELS)
     assert chosen.fused_all_reduce is None and "NCCL alone: this model" in caplog.text
 

@@ -47,6 +47,7 @@ def assert_serves_as(folder, model):
 
 
 def test_a_trained_head_is_used_though_the_config_says_tied(tiny, with_config, caplog):
+    caplog.set_level("WARNING", "model_executor")
     folder = with_config("llama", {"tie_word_embeddings": True})
     assert_serves_as(folder, tiny("llama").model)
     assert "the stored lm_head.weight differs" in caplog.text
