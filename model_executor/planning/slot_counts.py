@@ -2,21 +2,23 @@
 
 from msgspec.structs import replace
 
-from model_executor.planning.budget import PEAK_FRACTION, state_slot_bytes
+from model_executor.planning.budget import PEAK_FRACTION, estimate_budget, state_slot_bytes
 from model_executor.planning.config import ExecutorConfig
 
-STATE_SHARE = 0.5  # Of the memory that the weights leave. The rest is mostly for the KV pool.
+STATE_SHARE = 0.5  # Of the memory for slot state and the KV pool together.
 FEWEST_SNAPSHOTS = 2
 
 
 def fit_slot_state(config: ExecutorConfig, share: int) -> ExecutorConfig:
     """`share` is a rank's part of its device, in bytes. Rank 0 holds the most of any split."""
-    limits, size = config.limits, config.item_size
-    placed = [(model.spec, model.placement(config.topology, 0)) for model in config.models]
     if not (slot_bytes := state_slot_bytes(config, 0)):
         return config
-    weights = sum(spec.weight_bytes(own, size) for spec, own in placed)
-    spare = share * (config.mem_fraction_static or PEAK_FRACTION) - weights
+    limits = config.limits
+    smallest = replace(config, limits=replace(limits, max_running_requests=1))
+    budget = estimate_budget(smallest, 0, share)
+    spare = share * (config.mem_fraction_static or PEAK_FRACTION) - budget.weight_bytes
+    if config.mem_fraction_static is None:  # The flag's fraction leaves these out already.
+        spare -= budget.logits_bytes + budget.workspace_bytes + budget.overhead_bytes
     slots = int(spare * STATE_SHARE) // slot_bytes - 1  # One slot is for padding.
     requests = limits.max_running_requests
     if not config.fixes_running_requests:

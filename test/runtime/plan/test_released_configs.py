@@ -113,7 +113,7 @@ def test_an_fp8_release_keeps_what_it_lists_unquantised_in_its_mtp_layer_too(rel
         assert tuple(module for module, _ in layer.mlp.formats) == layer.mlp.names
 
 
-def test_large_state_takes_half_of_what_the_weights_leave(released):
+def test_large_state_takes_at_most_half_of_what_the_weights_leave(released):
     def counts(memory, **flags):
         config = fit_slot_state(released(QWEN_35B, **flags), memory)
         budget = estimate_budget(config, 0, memory)
@@ -126,6 +126,12 @@ def test_large_state_takes_half_of_what_the_weights_leave(released):
     assert 16 < requests <= snapshots <= requests + 1
     assert counts(H100, max_running_requests=40) == (40, requests + snapshots - 40)
     assert counts(H100, disable_radix_cache=True) == (requests + snapshots, 0)
+
+
+def test_state_leaves_room_for_the_buffers_of_many_groups(released):
+    flags = {"tp_size": 64, "attn_dp_size": 8, "ep_size": 64}
+    config = fit_slot_state(released("Qwen--Qwen3.8-2.4T-A95B-FP8", **flags), H100)
+    assert estimate_budget(config, 0, H100).kv_tokens
 
 
 def test_too_few_snapshots_are_warned_of(released):
