@@ -86,7 +86,8 @@ class EndPull(Message):
     """No prefill server still writes a request's pages."""
 
     request_id: int
-    goes_on: bool  # If not, the request has ended, and what was pulled must not be cached.
+    goes_on: bool  # If not, the request has ended.
+    is_filled: bool = False  # If not, its pages hold nothing that may be read or cached.
 
 
 class Push(Message):

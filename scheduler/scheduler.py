@@ -94,12 +94,13 @@ class Scheduler:
         elif lender := self._lending.pop(request_id, None):
             self._cache.release(lender)
 
-    def end_pull(self, request_id: int, goes_on: bool) -> None:
-        """Note that no rank still writes a request's pages. Unless it goes on, they are void."""
+    def end_pull(self, request_id: int, goes_on: bool, is_filled: bool) -> None:
+        """Note that no rank still writes a request's pages. It computes any that are not filled."""
         if (request := self._roster.running.get(request_id)) and request.is_pulling:
             request.is_pulling = False
-            if not goes_on:
+            if not is_filled:
                 request.prefilled = request.shared_pages * self._config.page_size
+            if not goes_on:
                 self._end(request)
 
     def last_admitted(self, count: int) -> list[int]:
@@ -107,7 +108,7 @@ class Scheduler:
 
     def flush_cache(self) -> None:
         self._cache.flush()
-        if self._roster.running:  # Their pages are still in the cache, and they will add more.
+        if self._roster.running or self._lending:  # Their pages stay cached, and they may add more.
             self._roster.begin_epoch()
 
     def retract_all(self) -> None:

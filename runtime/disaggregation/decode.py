@@ -44,6 +44,7 @@ class DecodeHalf(Half):
         self.has_news = asyncio.Event()  # Set once it has started or failed.
         self._is_native = is_native
         self._facts: dict[str, str] = {}
+        self._weight_updates = 0  # How many there had been when the facts were taken.
         self._unoffered: dict[int, tuple[int, Submit]] = {}  # Each prompt's group and message.
         # By prompt, until it is released: the choices that may yet fetch its pages.
         self._fetchers: dict[int, set[Generation]] = {}
@@ -51,7 +52,7 @@ class DecodeHalf(Half):
         self.fetching: dict[int, Generation] = {}  # By prompt, until its pages have been written.
 
     def own_part(self, requests: Sequence[GenerationRequest]) -> list[GenerationRequest]:
-        """The router puts the prefill server's prompt logprobs in front of this server's none."""
+        """It scores no prompt, because the router adds the prefill server's prompt logprobs."""
         own = []
         for one in requests:
             if one.logprobs and one.logprobs.prompt_start:
@@ -79,17 +80,23 @@ class DecodeHalf(Half):
             self._prompts |= dict.fromkeys(self._fetchers[prompt], prompt)
         requests = [next(iter(own)).request for own in self._fetchers.values()]
         self._facts = facts_of(self.front_end, requests)
-        self.front_end.require_ready().gate.submit(job, {})  # A closed gate holds it from now on.
+        dispatcher = self.front_end.require_ready()
+        self._weight_updates = dispatcher.weight_updates
+        dispatcher.gate.submit(job, {})  # A closed gate holds it from now on.
         self.has_news.set()
         self._watch_pulls()
 
     def pages_ready(self, generation: Generation, pages: list[int]) -> None:
         if not pages:
             self._forget_fetcher(generation)
-            return
-        ranks = self.front_end.config.topology.members(generation.route.group)
-        self.fetching[prompt := self._prompts[generation]] = generation
-        self.send(Fetch(prompt, pages, [self.front_end.page_maps[rank] for rank in ranks]))
+        elif self._weight_updates != self.front_end.require_ready().weight_updates:
+            # The offered pages may come from the old weights, and would stay in this cache.
+            self.end_pull(generation, is_filled=False)
+            self._forget_fetcher(generation)
+        else:
+            ranks = self.front_end.config.topology.members(generation.route.group)
+            self.fetching[prompt := self._prompts[generation]] = generation
+            self.send(Fetch(prompt, pages, [self.front_end.page_maps[rank] for rank in ranks]))
 
     def ended(self, generation: Generation) -> None:
         super().ended(generation)
@@ -103,30 +110,39 @@ class DecodeHalf(Half):
                     values = f"{other!r:.100} for prefill, and {own!r} for decode"
                     self.fail(RequestError(f"the servers differ in their {name}: {values}"))
         elif isinstance(message, Offer):
-            if any(one.finish for one in self._fetchers[message.prompt]):
-                self.give_up()
-                return
-            group, submit = self._unoffered.pop(message.prompt)
-            ((spec, choices),) = submit.requests
-            submit.requests = [(msgspec.structs.replace(spec, source=message.source), choices)]
-            dispatcher = self.front_end.require_ready()
-            if self.job and dispatcher.gate.holds(self.job):
-                dispatcher.gate.submit(self.job, {group: submit})
-            else:
-                dispatcher.link.send(group, submit)
+            self._take_offer(message)
         elif isinstance(message, Written):
-            self.end_pull(generation := self.fetching.pop(message.prompt))
+            generation = self.fetching.pop(message.prompt)
+            self.end_pull(generation, is_filled=True)
             self._forget_fetcher(generation)
 
     def fail(self, error: RequestError) -> None:
         super().fail(error)
         self.has_news.set()
 
-    def end_pull(self, generation: Generation) -> None:
+    def end_pull(self, generation: Generation, is_filled: bool) -> None:
         """The leader keeps a request's pages, even after an abort, until it gets this message."""
         if not self.front_end.ended.done():
-            message = EndPull(generation.id, goes_on=generation.finish is None)
+            goes_on = generation.finish is None
+            message = EndPull(generation.id, goes_on, is_filled and goes_on)
             self.front_end.require_ready().link.send(generation.route.group, message)
+
+    def _take_offer(self, offer: Offer) -> None:
+        fetchers, dispatcher = [*self._fetchers[offer.prompt]], self.front_end.require_ready()
+        if any(one.finish for one in fetchers):
+            self.give_up()
+            return
+        group, submit = self._unoffered.pop(offer.prompt)
+        if self.job and dispatcher.gate.holds(self.job):
+            # This server will compute the prompt itself. Were the pages held until the gate opens,
+            # weight updates on the two servers could wait for each other's calls for ever.
+            dispatcher.gate.submit(self.job, {group: submit})
+            for generation in fetchers:
+                self._forget_fetcher(generation)
+        else:
+            ((spec, choices),) = submit.requests
+            submit.requests = [(msgspec.structs.replace(spec, source=offer.source), choices)]
+            dispatcher.link.send(group, submit)
 
     def _forget_fetcher(self, generation: Generation) -> None:
         prompt = self._prompts[generation]
@@ -156,9 +172,8 @@ class DecodeHalf(Half):
 class DecodeSide:
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
-        self._talks: set[asyncio.Task[None]] = (
-            set()
-        )  # Each may outlive its call, to say why it ended.
+        # A talk may outlive its call, to tell the prefill server why the call ended.
+        self._talks: set[asyncio.Task[None]] = set()
 
     async def run(self, _: web.Application) -> AsyncIterator[None]:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as self._session:
@@ -168,18 +183,15 @@ class DecodeSide:
     def half(self, fields: dict[str, Any], is_native: bool) -> Iterator[Half]:
         host, port, room = Meeting.take_from(fields)
         if host is None:
-            raise RequestError("a decode server needs its prefill server's", "bootstrap_host")
+            raise RequestError("a decode server needs its prefill server's host", "bootstrap_host")
         half = DecodeHalf(self._front_end, is_native)
         talk = asyncio.create_task(self._talk(half, join_address(host.strip("[]"), port), room))
         self._talks.add(talk)
         talk.add_done_callback(self._talks.discard)
         try:
-            yield half
-        except RequestError as error:
-            half.fail(error)
-            raise
+            with half.serving():
+                yield half
         finally:
-            half.give_up()
             half.stop_watching()
 
     async def _talk(self, half: DecodeHalf, address: str, room: int) -> None:
@@ -201,7 +213,7 @@ class DecodeSide:
         if half.fetching:
             await self._outlast_writes(url)
             for generation in half.fetching.values():
-                half.end_pull(generation)
+                half.end_pull(generation, is_filled=False)
 
     async def _outlast_writes(self, url: str) -> None:
         """Wait until the prefill server says that it has stopped writing, or is surely gone."""

@@ -21,7 +21,10 @@ _DECODER: msgspec.msgpack.Decoder[AnyMessage] = msgspec.msgpack.Decoder(AnyMessa
 
 
 class Half:
-    """Once every prompt's pages have been released it is settled, and no longer needs its peer."""
+    """One server's part of a call, and its job's `Pairing`.
+
+    It is settled once every prompt's pages have been released, and then no longer needs its peer.
+    """
 
     own: str
     peer: str
@@ -35,6 +38,17 @@ class Half:
         self._outgoing: asyncio.Queue[AnyMessage | None] = asyncio.Queue()
 
     @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Wraps this half's call, so that the peer learns why the call ends if it ends early."""
+        try:
+            yield
+        except RequestError as error:
+            self.fail(error)
+            raise
+        finally:
+            self.give_up()
+
+    @contextmanager
     def submit(self, requests: Sequence[GenerationRequest]) -> Iterator[Job]:
         if self._error:
             raise self._error
@@ -42,7 +56,7 @@ class Half:
             try:
                 yield job
             finally:
-                self.give_up()
+                self.give_up()  # Before the job's own abort, which would hide that a client left.
 
     def own_part(self, requests: Sequence[GenerationRequest]) -> list[GenerationRequest]:
         """What this server makes of the requests that both servers were sent."""

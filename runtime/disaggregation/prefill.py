@@ -156,12 +156,9 @@ class PrefillSide:
             raise RequestError("this room is in use", "bootstrap_room")
         half.has_call = True
         try:
-            yield half
-        except RequestError as error:
-            half.fail(error)
-            raise
+            with half.serving():
+                yield half
         finally:
-            half.give_up()
             half.call_has_ended = True
             if half.has_peer:
                 self._close(room, half)

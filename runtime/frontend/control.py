@@ -76,6 +76,7 @@ class Control:
             self._dispatcher.abort_started()
         await self._finish_requests()
         self._is_unsettled = True
+        self._dispatcher.weight_updates += 1
         await self._change(replace(command, with_draft=self._with_draft or not self._in_series))
         if version is not None:
             self._dispatcher.weight_version = version

@@ -48,6 +48,7 @@ class Dispatcher:
         self.live: dict[int, Generation] = {}
         self.gate = Gate(link)
         self.weight_version = ""
+        self.weight_updates = 0  # How many have begun. An update need not change the version.
         self._router = router
         self._limits = limits
         self._queue_limit = QueueLimit(router, limits.max_queued)

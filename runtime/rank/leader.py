@@ -168,7 +168,7 @@ class Leader:
                 self._followers.send(message)
                 self._transfers.push(message)
             case EndPull():
-                self._scheduler.end_pull(message.request_id, message.goes_on)
+                self._scheduler.end_pull(message.request_id, message.goes_on, message.is_filled)
             case GetStatus():
                 if message.flush_cache:
                     self._scheduler.flush_cache()

@@ -40,7 +40,6 @@ def details(result):
         ("qwen3_next", CPU | GROUPS),
         ("inkling", CPU | {"tp_size": 2}),
         ("deepseek_v4", CPU),
-        ("deepseek_v4", CPU),
         pytest.param("llama", CUDA, marks=GPU),
         pytest.param("deepseek_v32", CUDA | {"hicache_write_policy": "write_back"}, marks=GPU),
         pytest.param("qwen3_next", CUDA | GROUPS | {"gpu_ids": [0, 0]}, marks=GPU),

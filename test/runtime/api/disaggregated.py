@@ -4,6 +4,7 @@ import json
 import os
 import time
 from contextlib import ExitStack, closing, suppress
+from copy import deepcopy
 from http.client import HTTPConnection
 
 import pytest
@@ -222,6 +223,42 @@ def test_an_abort_or_a_leaving_client_fails_the_other_half(servers):
     ((status, message),) = errors(post(decode, body))
     assert status == 502 and "client has left" in message
     become_clean(decode)
+
+
+def test_a_paused_decode_server_keeps_no_pages_held(servers):
+    prefill, decode, single = servers
+    body = BODY | {"text": "5" + TEXT, "sampling_params": SEEDED | {"n": 2}}
+    decode.open("/pause_generation", {}).close()
+    computed, answered = post_both(prefill, decode, body)
+    try:
+        assert computed.result(30)[0] == 200 and not answered.done()
+    finally:
+        decode.open("/continue_generation", {}).close()
+    expected = [one["output_ids"] for one in single.generate(**body)]
+    assert [one["output_ids"] for one in answered.result()[1]] == expected
+    become_clean(prefill, decode)
+
+
+def test_pages_from_before_a_weight_update_are_not_fetched(servers, talker, tmp_path):
+    prefill, decode, _ = servers
+    changed = deepcopy(talker.model)
+    for name, weight in changed.named_parameters():
+        if "v_proj" in name:
+            weight.data.neg_()
+    changed.save_pretrained(tmp_path)
+    prompts = random_prompts(43, seed=5)
+    body = with_logprobs(prompts, 4) | new_room(prefill)
+    answered = post(decode, body)
+    within_seconds(60, lambda: decode.open("/flush_cache").status == 400)  # The call is live.
+    decode.open("/pause_generation", {"mode": "retract"}).close()
+    try:
+        decode.call("/update_weights_from_disk", {"model_path": str(tmp_path)})
+        decode.open("/continue_generation", {}).close()
+        assert post(prefill, body).result()[0] == 200
+        assert_matches(changed, prompts, answered.result()[1])
+    finally:
+        decode.call("/update_weights_from_disk", {"model_path": str(talker.path)})
+    become_clean(prefill, decode)
 
 
 def test_a_missing_half_or_server_is_an_error(servers, talker):
