@@ -21,6 +21,8 @@ from runtime.text.template import ChatTemplate, TemplateOptions
 from runtime.text.tokenizer import load_tokenizer
 
 CONFIGS = Path(__file__).parents[2] / "support/model_configs"
+BAR = "\N{FULLWIDTH VERTICAL LINE}"
+ASSISTANT, END = f"<{BAR}Assistant{BAR}>", f"<{BAR}end▁of▁sentence{BAR}>"
 RELEASES = {"v32": "V3.2", "v4": "V4-Flash"}
 CASES = {
     model: json.loads(Path(__file__).with_name(f"deepseek_{model}_prompts.json").read_text("utf-8"))
@@ -64,6 +66,23 @@ def test_results_are_put_in_the_order_of_their_calls(template, model):
     *others, first, second = case["request"]["messages"]
     swapped = case["request"] | {"messages": [*others, second, first]}
     assert render(template(model), **swapped) == case["prompt"]
+
+
+@pytest.mark.parametrize("model", CASES)
+@pytest.mark.parametrize("name", ["turns, thinking", "calls, thinking"])
+def test_late_system_messages_come_before_the_reply_opens(template, model, name):
+    request, prompt = CASES[model][name]["request"], CASES[model][name]["prompt"]
+    notes = [{"role": "system", "content": text} for text in ("Be kind.", "Be quick.")]
+    late = render(template(model), **request | {"messages": request["messages"] + notes})
+    before, found, after = late.partition("\n\nBe kind.\n\nBe quick.")
+    assert found and before + after == prompt
+    assert after in (f"{ASSISTANT}<think>", "\n\n<think>")
+
+
+@pytest.mark.parametrize("model", CASES)
+def test_a_new_reply_opens_after_the_assistants_own_message(template, model):
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One."}]
+    assert render(template(model), messages).endswith(f"One.{END}{ASSISTANT}</think>")
 
 
 @pytest.mark.parametrize("model", CASES)
