@@ -91,6 +91,9 @@ class DeepseekV4Config(msgspec.Struct, kw_only=True):
     dspark_block_size: int | None = None
     # No other values of these are built.
     hc_mult: Literal[4] = 4
+    compress_rate_csa: Literal[4] = 4
+    compress_rate_hca: Literal[128] = 128
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
     num_key_value_heads: Literal[1] = 1
     n_shared_experts: Literal[1] = 1
     scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"

@@ -11,7 +11,7 @@ from model_executor.models.mtp import with_mtp_layers
 from model_executor.models.rope import Positive
 from model_executor.specs.attention import LatentAttentionSpec
 from model_executor.specs.model import LayerSpec, ModelSpec
-from model_executor.specs.sparse_attention import SharedChoiceSpec
+from model_executor.specs.sparse_attention import INDEXER, SharedChoiceSpec
 
 
 class Glm4MoeConfig(SharedExpertsConfig, kw_only=True):
@@ -41,7 +41,7 @@ IndexerType = Literal["full", "shared"]
 
 
 class Glm5Config(IndexedConfig, kw_only=True):
-    """DeepSeek-V3.2, but that a "shared" layer has no indexer, and reuses the last one's choice."""
+    """Like DeepSeek-V3.2, but a "shared" layer has no indexer, and reuses the last choice."""
 
     rms_norm_eps: Positive = 1e-5
     index_n_heads: Count = 32
@@ -51,6 +51,14 @@ class Glm5Config(IndexedConfig, kw_only=True):
     index_topk_pattern: Annotated[str, Meta(pattern="^[FS]+$")] | list[IndexerType] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
+
+    def describe(self) -> ModelSpec:
+        """An override may share a layer whose indexer the checkpoint stores, so that is skipped."""
+        model = super().describe()
+        shared = (index for index in range(self.num_hidden_layers) if not self._has_indexer(index))
+        unused = (f"{model.layer_prefix(index)}{INDEXER}." for index in shared)
+        naming = replace(model.naming, unused_prefixes=(*model.naming.unused_prefixes, *unused))
+        return replace(model, naming=naming)
 
     def latent_attention(self, index: int) -> LatentAttentionSpec:
         attention = super().latent_attention(index)

@@ -10,6 +10,12 @@ ROPE_BASE_KEYS = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 # one setting. The rest are lists by layer, which transformers derives from the key on the left.
 _EVERY_FAMILY = {"torch_dtype": ("dtype",)}
 _MTP = {"num_mtp_layers": ("num_nextn_predict_layers",)}
+_LISTED_MLPS = _MTP | {"first_k_dense_replace": ("mlp_layer_types",)}
+_SHARED_CHOICES = {
+    "index_topk_pattern": ("indexer_types",),
+    "index_topk_freq": ("indexer_types", "index_topk_pattern"),
+    "index_skip_topk_offset": ("indexer_types", "index_topk_pattern"),
+}
 _QWEN = {"use_sliding_window": ("layer_types",), "max_window_layers": ("layer_types",)}
 _QWEN_NEXT = {"full_attention_interval": ("layer_types",)}
 _INKLING = {
@@ -22,15 +28,17 @@ _INKLING = {
     "dense_mlp_idx": ("mlp_layer_types",),
 }
 # By architecture, because a family that does not read the key on the left needs the stored one.
-HIDDEN_BY = {
+HIDDEN_BY: Mapping[str, Mapping[str, Sequence[str]]] = {
     "DeepseekV3ForCausalLM": _MTP,
+    "DeepseekV32ForCausalLM": _LISTED_MLPS,
     "DeepseekV4ForCausalLM": {
         "compress_ratios": ("layer_types",),
         "num_hash_layers": ("mlp_layer_types",),
         "qk_rope_head_dim": ("partial_rotary_factor",),
     },
     "Glm4MoeForCausalLM": _MTP,
-    "Glm4MoeLiteForCausalLM": _MTP | {"first_k_dense_replace": ("mlp_layer_types",)},
+    "Glm4MoeLiteForCausalLM": _LISTED_MLPS,
+    "GlmMoeDsaForCausalLM": _LISTED_MLPS | _SHARED_CHOICES,
     "InklingForCausalLM": _INKLING,
     "InklingForConditionalGeneration": _INKLING,
     "Qwen2ForCausalLM": _QWEN,
@@ -46,7 +54,7 @@ HIDDEN_BY = {
 
 def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     architectures = overrides.get("architectures", stored.get("architectures"))
-    hidden_by = dict(_EVERY_FAMILY)
+    hidden_by: dict[str, Sequence[str]] = dict(_EVERY_FAMILY)
     for name, keys in HIDDEN_BY.items():
         if isinstance(architectures, list) and name in architectures:
             hidden_by |= keys

@@ -33,9 +33,9 @@ def with_config(tiny, tmp_path_factory):
     return write
 
 
-def assert_serves_as(folder, model):
+def assert_serves_as(folder, model, **flags):
     """Returns the bytes of weights that it took."""
-    executor, _ = start(folder, device="cpu", max_total_tokens=64)
+    executor, _ = start(folder, device="cpu", max_total_tokens=64, **flags)
     (prompt,) = random_prompts(30)
     plan = prefill([prompt], [[1, 2, 3]])
     plan.logprobs[0] = LogprobQuery(5)
@@ -101,6 +101,26 @@ def test_an_override_is_not_hidden_by_another_key_for_the_same_setting(tiny, wit
     assert (spec.layers[0].mlp.count, spec.dtype) == (4, "float16")
     spec = read_model_spec(tiny("qwen2").path, {"max_window_layers": 0})
     assert [layer.mixer.window for layer in spec.layers] == [9, 9]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"index_topk_pattern": "FSSS"}, {"index_topk_freq": 4, "index_skip_topk_offset": 1}],
+)
+def test_an_override_shares_a_layer_whose_indexer_is_stored(tiny, overrides):
+    folder, kinds = tiny("glm5").path, ["full", "shared", "shared", "shared"]
+    model = AutoModelForCausalLM.from_pretrained(folder, indexer_types=kinds)
+    assert_serves_as(folder, model, json_model_override_args=json.dumps(overrides))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm5"])
+def test_an_override_of_the_dense_layers_replaces_the_stored_list(tiny, family):
+    spec = read_model_spec(tiny(family).path, {"first_k_dense_replace": 0})
+    assert (
+        spec.layers[0].mlp
+        == spec.layers[-1].mlp
+        != read_model_spec(tiny(family).path).layers[0].mlp
+    )
 
 
 @pytest.mark.parametrize("key", ["num_experts", "n_routed_experts"])

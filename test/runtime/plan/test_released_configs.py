@@ -210,6 +210,8 @@ def test_it_stops_on_the_token_that_its_config_may_lack(released, name, stops):
         (V4, {}, DSPARK, "DSPARK is not supported for DeepSeek-V4"),
         (V4, {}, {"tp_size": 16}, "8 output groups cannot be split 16 ways"),
         (V4, {"scoring_func": "sigmoid"}, {}, "scoring_func"),
+        (V4, {"compress_rate_hca": 64}, {}, "compress_rate_hca"),
+        (V4, {"topk_method": "group_limited_greedy"}, {}, "topk_method"),
         (V4, {"compress_ratios": [0, 4]}, {}, "must have an entry for each layer"),
         (V4, {"expert_dtype": "fp6"}, {}, "'fp6'"),
         ("deepseek-ai--DeepSeek-V4.1-Flash", {}, {}, r"DeepSeek-V4\.1 is not supported"),
