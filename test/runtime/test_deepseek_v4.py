@@ -100,14 +100,16 @@ def release(tmp_path_factory):
     return TinyModel(folder / "release", model.eval())
 
 
-def test_it_matches_transformers_cold_from_the_cache_and_after_preemption(release):
-    prompts = random_prompts(380, 377)
-    with Engine(release.path, device="cpu", graph_backend="static", **LIMITS) as engine:
-        results = generate(engine, prompts, 12)
+@pytest.mark.parametrize("groups", [1, 2], ids=["one rank", "DP attention"])
+def test_it_matches_transformers_cold_from_the_cache_and_after_preemption(release, groups):
+    prompts, flags = random_prompts(380, 377), LIMITS | {"max_running_requests": 2 * groups}
+    flags |= {"tp_size": groups, "attn_dp_size": groups, "ep_size": groups}
+    with Engine(release.path, device="cpu", graph_backend="static", **flags) as engine:
+        results = generate(engine, prompts, 12, routed_dp_rank=groups - 1)
         assert any(result["meta_info"]["num_retractions"] for result in results)
         assert_matches(release.model, prompts, results)
 
-        turns = [prompts[1] + prompts[0][:30]]
+        turns = [prompts[1] + prompts[0][:30], prompts[0][:3]]
         hits = generate(engine, turns, 4)
         assert hits[0]["meta_info"]["cached_tokens"] >= 256
         assert_matches(release.model, turns, hits)
