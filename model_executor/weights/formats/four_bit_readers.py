@@ -81,10 +81,16 @@ class MatrixPart:
             expected = torch.arange(self.columns.start, self.columns.stop) // self.format.group
             if not torch.equal(self.stored[order].read([self.columns]).long(), expected):
                 raise StartupError(f"{order} reorders the inputs, and desc_act is not supported")
+        points = self._packed(zeros, self._groups, self.rows, 8).T
+        # Any one value passes: a symmetric zero is 8, whether or not it was stored less 1.
+        if not self.format.has_zeros and points.min() != points.max():
+            raise StartupError(
+                f'{zeros} holds differing zero points, but quantization_config lacks "sym": false'
+            )
         return Unpacked(
             self._packed_down(codes, self.columns, self.rows),
             self._floats(scales, self._groups, self.rows).T,
-            (self._packed(zeros, self._groups, self.rows, 8).T + offset) & 15,
+            (points + offset) & 15,
         )
 
     def _awq(self, codes: str, scales: str, zeros: str) -> Unpacked:

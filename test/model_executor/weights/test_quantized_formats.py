@@ -142,6 +142,7 @@ def test_what_is_not_built_is_refused_from_the_config_alone(tiny, tmp_path, quan
     ("name", "end", "change", "cause"),
     [
         ("gptq", "g_idx", lambda order: order.flip(0), "reorders the inputs"),
+        ("gptq_rows", "qzeros", lambda zeros: zeros + 1, "differing zero points"),
         ("awq", "scales", lambda scales: scales * torch.nan, "holds a NaN"),
         ("awq", "qzeros", lambda zeros: zeros[:1].clone(), "has shape"),
         ("nvfp4", "weight_scale", lambda scales: (-scales.float()).to(scales.dtype), "negative"),
