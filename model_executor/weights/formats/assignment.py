@@ -19,6 +19,7 @@ from model_executor.weights.methods.scheme import HEAD_MODULE, Scheme
 QUANTIZATIONS = sorted(
     {*METHODS, "awq_marlin", "gptq_marlin", "modelopt_fp4", "modelopt_fp8", "moe_wna16", "w8a8_fp8"}
 )
+# Attention multiplies by these head by head, which only unquantised and block-FP8 weights can do.
 BY_HEAD_MODULES = ("kv_b_proj", "wo_a")
 # A delta net's gates have a row or two for each head. Block FP8 leaves them alone.
 NARROW_MODULES = ("in_proj_ba", "in_proj_b", "in_proj_a")
@@ -28,6 +29,7 @@ Formats = tuple[tuple[str, Format], ...]
 def as_stored(model: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
     """`model` as its checkpoint's `quantization_config` says. Other formats raise ValueError."""
     stored = _assign(model, scheme := read_scheme(config))
+    # Of the families that store gate and up as one tensor, only gpt-oss has a format for it.
     if any(isinstance(one, Mxfp4) != bool(model.naming.fused) for one in stored.quantized_formats):
         if not model.naming.fused:
             raise ValueError("the method 'mxfp4' is supported only for gpt-oss")

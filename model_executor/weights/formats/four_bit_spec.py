@@ -13,7 +13,7 @@ from model_executor.specs.parameters import FLOAT_TYPES, TensorSpec, WeightForma
 # "int4" is a code less its zero, with a float scale. The other two have E2M1 codes: "mxfp4" with a
 # power of two as its scale, and "nvfp4" with an E4M3 scale.
 Encoding = Literal["int4", "mxfp4", "nvfp4"]
-CHUNK = 64  # Inputs.
+CHUNK = 64  # A row's codes are packed this many at a time, so its inputs are padded to a multiple.
 ROW_MULTIPLE = 8  # The kernels copy the scales of this many rows together.
 GROUP_SIZES = (16, 32, 64, 128)
 

@@ -27,11 +27,9 @@ from model_executor.weights.stored_tensors import open_checkpoint
 
 MODULE, SHAPE = "model.layers.0.mlp.experts.0.up_proj", (96, 160)
 SMALL = {"device": "cpu", "max_total_tokens": 64}
-# These packages do not install beside current torch and transformers, so each is represented by a
-# digest of the float16 matrix that it made of `drawn(name)`:
-# - auto-gptq 0.7.1: `qlinear_cuda_old.QuantLinear`, applied to an identity matrix;
-# - autoawq 0.2.9: `packing_utils.dequantize_gemm`;
-# - nvidia-modelopt 0.49.0: `NVFP4QTensor.dequantize`.
+# auto-gptq, autoawq and nvidia-modelopt do not install beside current torch and transformers. Each
+# digest is of the matrix that one made of `drawn(name)`, and regenerate_digests.py prints them.
+# "gptq" and "awq" agree because they pack the same drawn matrix.
 DIGESTS = {
     "gptq": "805fc3141ff3d27c",
     "gptq_rows": "3e7f5ae7acb1c6b8",
