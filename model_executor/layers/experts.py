@@ -80,10 +80,12 @@ class Experts:
         return output
 
     def _dispatch(self, x: Tensor, router: Router, batch: ForwardBatch) -> Routed:
+        if (chosen := self.chosen) is None or not batch.exchange.group_rows:
+            return self._dispatcher.dispatch(x, router, batch)
+
         def recording(rows: Tensor) -> Tensor:
             logits = router(rows)
-            if self.chosen is not None and batch.exchange.group_rows:
-                self._record(logits, self.chosen, batch)
+            self._record(logits, chosen, batch)
             return logits
 
         return self._dispatcher.dispatch(x, recording, batch)

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 # What the kernels' smallest tiles need.
 LEAST_CAPABILITY = (8, 0)
 LEAST_SHARED_KIB = 99
-FLOAT32_SHARED_KIB = {LatentAttentionSpec: ("MLA", 113)}
+FLOAT32_MLA_SHARED_KIB = 113
 
 
 class RankContext(NamedTuple):
@@ -110,13 +110,13 @@ def check_gpu(config: ExecutorConfig, gpu_id: int) -> None:
             f"units, which {named} lacks: its compute capability is {capability}, "
             "and they begin at 8.9"
         )
-    kinds = {kind for spec in specs for layer in spec.layers for kind in type(layer.mixer).mro()}
-    for kind, (name, needed_kib) in FLOAT32_SHARED_KIB.items():
-        if kind in kinds and config.dtype == "float32" and shared_kib < needed_kib:
-            raise StartupError(
-                f"{name} in float32 needs {needed_kib} KiB of shared memory a block, and "
-                f"{named} has {shared_kib}; use --dtype bfloat16"
-            )
+    mixers = (layer.mixer for spec in specs for layer in spec.layers)
+    has_mla = any(isinstance(mixer, LatentAttentionSpec) for mixer in mixers)
+    if has_mla and config.dtype == "float32" and shared_kib < FLOAT32_MLA_SHARED_KIB:
+        raise StartupError(
+            f"MLA in float32 needs {FLOAT32_MLA_SHARED_KIB} KiB of shared memory a block, and "
+            f"{named} has {shared_kib}; use --dtype bfloat16"
+        )
 
 
 def _identity(device: torch.device) -> int:

@@ -33,10 +33,8 @@ class WidenedWeight(UnquantizedWeight):
         return cls(torch.empty(shape, dtype=dtype, device=device), kernels, weight_format.stored_as)
 
     def load(self, stored: Mapping[str, StoredTensor], name: str, spans: Sequence[range]) -> None:
-        kind, held = (
-            FourBitWeight if isinstance(self.stored_as, FourBit) else RowFp8Weight,
-            self.operand,
-        )
+        held = self.operand
+        kind = FourBitWeight if isinstance(self.stored_as, FourBit) else RowFp8Weight
         narrow = kind.allocate(self.stored_as, held.shape, torch.float32, held.device, self.kernels)
         narrow.load(stored, name, spans)
         held.copy_(narrow.operand.dequantize(held.dtype))
