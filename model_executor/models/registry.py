@@ -110,6 +110,10 @@ def read_model_spec(folder: Path, overrides: Mapping[str, Any] | None = None) ->
             declared = msgspec.convert(json.loads(path.read_bytes()), _ModelOptConfig).quantization
             # With no algorithm, the file describes only the KV cache's scales.
             spec = as_stored(spec, declared) if declared.get("quant_algo") else spec
+    with reading(folder / "quantize_config.json") as path:  # AutoGPTQ's, which may name no method.
+        if path.exists() and not spec.quantized_checkpoint:
+            declared = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+            spec = as_stored(spec, {"quant_method": "gptq"} | declared)
     with reading(folder / "generation_config.json") as path:
         if not path.exists():
             return spec

@@ -13,7 +13,12 @@ from safetensors import SafetensorError, safe_open
 from distributed.errors import StartupError
 
 CONFIG_FILE = "config.json"
-CONFIG_FILES = [CONFIG_FILE, "generation_config.json", "hf_quant_config.json"]
+CONFIG_FILES = [
+    CONFIG_FILE,
+    "generation_config.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+]
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 DIGEST_SAMPLES, SAMPLE_BYTES = 64, 4096

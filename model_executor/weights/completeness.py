@@ -55,6 +55,9 @@ class ExpectedTensors:
 
     def check(self, folder: Path, stored: Mapping[str, StoredTensor]) -> None:
         self._check(f"the checkpoint in {folder}", stored, self._tensors)
+        for name in sorted(stored.keys() - self._tensors.keys()):
+            if name.endswith(".bias") and stored[name].read(()).any():
+                raise StartupError(f"{name} is not zero, but config.json gives that layer no bias")
 
     def check_some(self, stored: Mapping[str, StoredTensor]) -> None:
         self._check("the update", stored, [name for name in stored if name in self._tensors])

@@ -22,7 +22,7 @@ from server_process import SMOLLM
 from tiny_models import with_configured_limit
 
 from benchmark.perplexity import FLAGS, TEXT, perplexity
-from runtime import Engine
+from runtime import Engine, StartupError
 from scheduler.requests import LogprobQuery
 
 CPU = TIGHT | {"device": "cpu", "graph_backend": "static", "cuda_graph_bs": [1, 2, 3, 5]}
@@ -89,6 +89,8 @@ def test_one_rank_matches_transformers(saved, name):
         ("deepseek_v3", "fp8_channel", LINEARS, {}, MLA),
         ("qwen3_next", "gptq", LINEARS, {}, {"shared_expert_intermediate_size": 64}),
         ("llama", "nvfp4", r"(_proj|lm_head)\.weight", {"ignore": ["*.none"]}, {}),
+        ("llama", "fp8_channel", r"(_proj|lm_head)\.weight", {"ignore": []}, {}),
+        ("llama", "fp8_channel", LINEARS, {"ignore": []}, {}),  # The head is unlisted.
         ("llama", "gptq", r"[qo]_proj\.weight", {"dynamic": {"-:.*mlp": {}}}, {}),  # k, v unlisted.
     ],
 )
@@ -96,6 +98,27 @@ def test_other_layers_and_partly_quantised_ones(tmp_path, family, name, modules,
     assert_one_rank_matches(
         save_quantized_model(family, name, tmp_path, modules, config, **changes)
     )
+
+
+def test_autogptq_declares_its_format_beside_the_config_and_adds_biases(tmp_path):
+    saved = save_quantized_model("llama", "gptq", tmp_path, mlp_bias=False)
+    stored = {key: one.clone() for key, one in load_file(saved.path / "model.safetensors").items()}
+    config = json.loads((saved.path / "config.json").read_text())
+    declared = config.pop("quantization_config")
+    del declared["quant_method"]
+
+    def check(name, bias, **changes):
+        saved.path = tmp_path / name
+        biases = {"model.layers.0.mlp.down_proj.bias": torch.full([config["hidden_size"]], bias)}
+        save_checkpoint(saved.path, stored | biases, config)
+        (saved.path / "quantize_config.json").write_text(json.dumps(declared | changes))
+        assert_one_rank_matches(saved)
+
+    check("usual", 0.0)
+    with pytest.raises(StartupError, match=r"down_proj\.bias is not zero"):
+        check("biased", 0.1)
+    with pytest.raises(StartupError, match=r"quantize_config\.json.*desc_act"):
+        check("reordered", 0.0, desc_act=True)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "kimi"])

@@ -39,7 +39,9 @@ def as_stored(model: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
         )
     if scheme.quantizes_head and not model.tied_head and not scheme.is_left_out(HEAD_MODULE):
         head = scheme.format_of(HEAD_MODULE)
-        stored = replace(stored, head_format=head) if isinstance(head, FourBit) else stored
+        head = Widened(head) if isinstance(head, RowFp8) else head
+        if isinstance(head, FourBit | Widened):
+            stored = replace(stored, head_format=head)
     return replace(stored, quantized_checkpoint=bool(stored.quantized_formats))
 
 

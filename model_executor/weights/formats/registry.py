@@ -8,7 +8,10 @@ from model_executor.weights.formats.fp8_spec import BlockFp8, RowFp8
 
 
 class Widened(WeightFormat, frozen=True):
-    """For a matrix that these formats' kernels cannot take: a tiny one, or one used by head."""
+    """For a matrix that these formats' kernels cannot take: a tiny one, or one used by head.
+
+    An LM head in FP8 is widened too, so that its inputs are not rounded.
+    """
 
     stored_as: AnyFourBit | RowFp8
 
