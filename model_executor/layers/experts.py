@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distributed.row_exchange import LayerOutput
+from distributed.topology import ceil_div, round_up
 from model_executor.batch import ForwardBatch
 from model_executor.layers.context import BlockContext
 from model_executor.layers.dispatch import (
@@ -112,8 +113,11 @@ class Experts:
         if len(routed.rows) <= ExpertsSpec.max_rows:
             self._mix(routed)
         else:
-            for start in range(0, len(routed.rows), ExpertsSpec.max_rows):
-                self._mix(routed.part(slice(start, start + ExpertsSpec.max_rows)))
+            # Start-up may not have compiled for a remainder of one row, or for unaligned rows.
+            parts = ceil_div(len(routed.rows), ExpertsSpec.max_rows)
+            size = round_up(ceil_div(len(routed.rows), parts), 16)
+            for start in range(0, len(routed.rows), size):
+                self._mix(routed.part(slice(start, start + size)))
         return self._scaled(routed.out)
 
     def _mix(self, routed: Routed) -> None:

@@ -8,6 +8,7 @@ registers. All of them pass over an item that is too short to have their token.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
@@ -146,8 +147,10 @@ def _await_parts(ring, turn):
 
 
 @gluon.jit
-def _score_block(ring, turn, query):
+def _score_block(ring, turn, query, PIECE: gl.constexpr):
     keys = _await_parts(ring, turn)
+    if PIECE == 1:  # Threads copy single keys, and the tensor cores see their copies after a fence.
+        fence_async_shared()
     scores = gl.zeros([ROWS, BLOCK_KEYS], gl.float32, SCORES)
     for part in gl.static_range(4):
         operand = keys[part].permute((1, 0))
@@ -194,7 +197,7 @@ def weigh_items(
             peak = gl.full([ROWS], NO_SCORE, gl.float32, BY_ROW)
             total = gl.zeros_like(peak)
             for start in range(first_key, end_key, BLOCK_KEYS):
-                scores = _score_block(ring, turn, query)
+                scores = _score_block(ring, turn, query, PIECE)
                 if start + BLOCK_KEYS > end_seen:
                     scores = _hide_unseen(scores, start, end_key, end_seen, PIECE)
                 new_peak, decay = raise_peak(peak, gl.max(scores, 1) * scale)

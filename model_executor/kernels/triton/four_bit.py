@@ -103,10 +103,15 @@ def _shape(x: Tensor, matrix: FourBitMatrix, tokens: int, rows: int) -> GemmShap
     return GemmShape(block_for(tokens), rows, matrix.inputs, row_bytes, _suits_gluon(x, matrix))
 
 
-def _dense_tiling(x: Tensor, matrix: FourBitMatrix, partials: bool, uniform: bool) -> Tiling | None:
+def _dense_tiling(
+    x: Tensor, matrix: FourBitMatrix, out: Tensor | None, partials: bool, uniform: bool
+) -> Tiling | None:
     if uniform or x.dtype == torch.float32:
         return UNIFORM
-    return dense_tiling(current_gpu(), _shape(x, matrix, len(x), matrix.outputs), partials)
+    shape = _shape(x, matrix, len(x), matrix.outputs)
+    if out is not None:
+        shape = shape._replace(result_size=out.element_size())
+    return dense_tiling(current_gpu(), shape, partials)
 
 
 def four_bit_linear(
@@ -122,7 +127,7 @@ def four_bit_linear(
     With `partials`, the result may be split-K partials, float32 [rows, splits, outputs]. If
     `uniform`, the tiles do not depend on the row count.
     """
-    tiling = _dense_tiling(x, weight, partials, uniform)
+    tiling = _dense_tiling(x, weight, out, partials, uniform)
     if tiling is None:
         return linear(x, unpack(weight, x), out, bias)
     if tiling.splits > 1:
@@ -134,7 +139,7 @@ def four_bit_linear(
 
 def four_bit_gated(x: Tensor, gate_up: FourBitMatrix, uniform: bool = False) -> Tensor:
     """silu(gate) * up, [rows, width], of `x`, [rows, inputs], by `gate_up`, [2 * width, inputs]."""
-    tiling = _dense_tiling(x, gate_up, False, uniform)
+    tiling = _dense_tiling(x, gate_up, None, False, uniform)
     if tiling is None:
         return gated_linear(x, unpack(gate_up, x))
     out = x.new_empty(len(x), gate_up.outputs // 2)

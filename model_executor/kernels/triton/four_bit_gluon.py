@@ -97,7 +97,7 @@ def four_bit_gluon_gemm(
         zeros_ptr is not None, bias_ptr is not None, gain_ptr is not None, pairs_ptr is not None,
         counts_ptr is not None, BY_WARPGROUP,
     )  # fmt: skip
-    # A warp's arguments cannot be None, so `x_ptr` stands in for a pointer that is not read.
+    # `warp_specialize` cannot pass None, so `x_ptr` stands in for a pointer that is not read.
     tensors = (
         x_ptr, codes_ptr, scales_ptr, _or(zeros_ptr, x_ptr), _or(factors_ptr, x_ptr),
         _or(bias_ptr, x_ptr), _or(gain_ptr, x_ptr), out_ptr,

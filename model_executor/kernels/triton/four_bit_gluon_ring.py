@@ -103,6 +103,7 @@ def _unpack(words, scales, zeros, P: gl.constexpr):
         offsets = gl.full(factors.shape, SYMMETRIC_ZERO, gl.uint16, factors.type.layout)
         if P.has_zeros:
             offsets = zeros.load(by_group).to(gl.uint16)[:, :, None]
+        # Minus `magic` is 0xE400 in float16 and 0xC300 in bfloat16.
         even, odd = gl.inline_asm_elementwise(
             INT4_FP16 if is_half else INT4_BF16, "=h,=h,r,h,h",
             [pairs, factors, offsets + (0xE400 if is_half else 0xC300)],
@@ -110,7 +111,7 @@ def _unpack(words, scales, zeros, P: gl.constexpr):
         )  # fmt: skip
     else:
         if P.encoding == "mxfp4":
-            factors = factors.to(gl.uint16) * 128 + 126 * 128
+            factors = factors.to(gl.uint16) * 128 + 126 * 128  # The scale times 2**126, in bf16.
         else:
             factors = widen_e4m3(factors)
             factors = (factors * (2.0**126 / NVFP4_SHORTFALL)).to(gl.bfloat16)

@@ -7,7 +7,7 @@ so one unpacks or stores while the other has the tensor cores.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from model_executor.kernels.triton.four_bit_gluon_ring import (
     allocate_ring,
@@ -63,6 +63,7 @@ def _take_stage(
 ):  # fmt: skip
     """No product is left running, since ptxas would then serialise them all around the wait."""
     mbarrier.wait(filled.index(stage), phase)
+    fence_async_shared()  # The tensor cores read tokens that threads have copied.
     totals = await_sums(multiply_stage(totals, ring, stage, FIRST_ROW, CHUNKS, P), P)
     barrier()  # One thread arrives for the whole warpgroup.
     mbarrier.arrive(emptied.index(stage))

@@ -12,12 +12,13 @@ from model_executor.kernels.gpu import Gpu
 from model_executor.weights.formats.four_bit_spec import CHUNK
 
 SPLIT_UNIT = 256  # A split of the inputs is a multiple of this, so it holds whole groups.
-HOPPER_UNPACKED_FROM = 8192  # From this many tokens, cuBLAS repays writing the whole matrix out.
-UNPACKED_FROM = 256
+# Above this many tokens, cuBLAS repays writing the whole matrix out.
+HOPPER_MOST_PACKED, MOST_PACKED = 4096, 128
 MOST_RESIDENT = 4  # Programs on a multiprocessor. With more, they would run short of registers.
 RESERVED_BYTES = 1024  # The shared memory that CUDA keeps for each program.
 FEWEST_STAGES, MOST_STAGES, FEWEST_CHUNKS = 3, 6, 2
-STORE_BYTES = 5120  # A persistent program's results pass through this, beside its ring.
+# A persistent program's results pass through this much memory beside its ring, by their item size.
+STORE_BYTES = {2: 5120, 4: 17408}
 
 
 class Tiling(NamedTuple):
@@ -36,6 +37,7 @@ class GemmShape(NamedTuple):
     inputs: int
     row_bytes: int  # Of one row's chunk, with its scales and zeros.
     suits_gluon: bool  # If not, it takes the portable kernel.
+    result_size: int = 2  # An LM head's results are float32.
 
 
 UNIFORM = Tiling(tokens=32, rows=64, warps=4, stages=3)  # For deterministic mode, and for float32.
@@ -54,10 +56,10 @@ def has_warpgroups(gpu: Gpu) -> bool:
 def dense_tiling(gpu: Gpu, shape: GemmShape, partials: bool) -> Tiling | None:
     """None where it is faster to unpack the matrix for cuBLAS."""
     on_hopper = shape.suits_gluon and has_warpgroups(gpu)
-    if shape.tokens >= (HOPPER_UNPACKED_FROM if on_hopper else UNPACKED_FROM):
+    if shape.tokens > (HOPPER_MOST_PACKED if on_hopper else MOST_PACKED):
         return None
-    if on_hopper and shape.tokens >= SQUARE.tokens and 2 * _tiles(shape, SQUARE) > gpu.wave:
-        fitting = [one for one in TILE_US if _fits(gpu, shape, one)]
+    is_large = shape.tokens >= SQUARE.tokens and 2 * _tiles(shape, SQUARE) > gpu.wave
+    if on_hopper and is_large and (fitting := [one for one in TILE_US if _fits(gpu, shape, one)]):
         return min(fitting, key=lambda one: TILE_US[one] * ceil_div(_tiles(shape, one), gpu.wave))
     least, most = 8 if shape.suits_gluon else 16, 128 if on_hopper else 64
     tiling = Tiling(min(max(shape.tokens, least), most), 64, 4, 4)
@@ -106,7 +108,7 @@ def _chunk_bytes(shape: GemmShape, tiling: Tiling) -> int:
 
 def _fits(gpu: Gpu, shape: GemmShape, tiling: Tiling) -> bool:
     ring = tiling.stages * tiling.chunks * _chunk_bytes(shape, tiling)
-    return ring + STORE_BYTES <= gpu.shared_memory
+    return ring + STORE_BYTES[shape.result_size] <= gpu.shared_memory
 
 
 def _with_ring(gpu: Gpu, shape: GemmShape, tiling: Tiling, programs: int) -> Tiling:

@@ -1,7 +1,8 @@
 """The options that every Triton launch takes, and programmatic dependent launch.
 
 From compute capability 9.0, a kernel can start launching while the previous one is still running.
-A kernel launched with `overlap=True` must call `await_inputs` before it touches any memory.
+A kernel launched with `overlap=True` must call `await_inputs` before it touches any memory that an
+earlier kernel may write or still read.
 """
 
 import triton

@@ -21,6 +21,11 @@ def dense(tokens, *layout):
     four_bit.four_bit_linear(empty(tokens, 4096), matrix, partials=True)
 
 
+def head(tokens, *layout):
+    matrix = FourBitMatrix.allocate(*layout, (151936, 4096), BF16, "meta")
+    four_bit.four_bit_linear(empty(tokens, 4096), matrix, empty(tokens, 151936).float())
+
+
 def experts(tokens):
     """The gated GEMM of gpt-oss-20b."""
     matrix = FourBitMatrix.allocate("mxfp4", 32, False, (32, 2, 2880, 2880), BF16, "meta")
@@ -32,6 +37,8 @@ def experts(tokens):
 CASES = [
     (H100, partial(dense, 1, "int4", 128, True)),
     (H100, partial(dense, 2048, "int4", 32, True)),
+    (H100, partial(head, 256, "nvfp4", 16, False)),
+    (H100, partial(head, 128, "int4", 16, True)),
     (H100, partial(experts, 1)),
     (H100, partial(experts, 8192)),
     (A100, partial(dense, 16, "nvfp4", 16, False)),

@@ -120,6 +120,15 @@ def test_every_tiling_matches_the_reference(bench, layout, gpu, monkeypatch):
     check()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("bench", [torch.bfloat16], indirect=True)
+@each_layout
+def test_a_head_gives_float32_logits_for_many_rows(bench, layout):
+    matrix, x = weight(bench, layout, 32000, 512), bench.random(256, 512)
+    logits = bench.triton.four_bit_linear(x, matrix, bench.unwritten(256, 32000).float())
+    bench.assert_close(logits.to(bench.dtype), bench.reference.four_bit_linear(x, matrix))
+
+
 def test_the_gluon_forms_compile_and_fit():
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_four_bit.py")
@@ -127,5 +136,5 @@ def test_the_gluon_forms_compile_and_fit():
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     sizes = re.findall(r"(\d+) bytes of shared memory\n.* has (\d+)", done.stdout)
-    assert len(sizes) == 8 and all(int(used) <= int(most) for used, most in sizes)
+    assert len(sizes) == 10 and all(int(used) <= int(most) for used, most in sizes)
     assert "Performance Loss" not in done.stdout  # Serialised products, or an ignored setmaxnreg.
