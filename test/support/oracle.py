@@ -61,7 +61,10 @@ def assert_matches(model, prompts, results):
     """The tokens are transformers' greedy ones, and every logprob is within 1e-3 of its own."""
     for prompt, result in zip(prompts, results, strict=True):
         expected = reference_logprobs(model, prompt, result["output_ids"])
-        assert result["output_ids"] == expected.argmax(-1).tolist()
+        best, second = expected.topk(2).values.T
+        assert result["output_ids"] == expected.argmax(-1).tolist(), (
+            f"the tokens differ; transformers' narrowest lead is {(best - second).min():.1e}"
+        )
         steps, ids, logprobs = reported(result)
         torch.testing.assert_close(logprobs, expected[steps, ids], atol=1e-3, rtol=0)
         top = [[entry[0] for entry in step] for step in result["meta_info"]["output_top_logprobs"]]

@@ -273,7 +273,8 @@ def with_configured_limit(model):
 
 def save_tiny_model(name, folder, **changes):
     family, settings = FAMILIES[name]
-    torch.manual_seed(0)
+    # With seed 0, two of qwen3_5's tokens tie within rounding, which CPUs break differently.
+    torch.manual_seed(1 if name == "qwen3_5" else 0)
     model_class = getattr(transformers, f"{family}ForCausalLM")
     model = model_class(model_class.config_class(**(COMMON | settings | changes))).eval()
     vary_constants(model)
