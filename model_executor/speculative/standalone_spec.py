@@ -1,12 +1,13 @@
 """The standalone draft: a smaller model of its own, with the target's tokenizer."""
 
+import json
 from pathlib import Path
 from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
 from distributed.errors import StartupError
-from model_executor.models.registry import read_model_spec
+from model_executor.models.registry import read_model_spec, reading
 from model_executor.planning.runners import ModelConfig, RunnerSpec
 from model_executor.specs.model import ModelSpec
 from model_executor.speculative.spec import PATH_FLAG, DraftFlags, DraftSpec
@@ -30,6 +31,10 @@ class StandaloneDraft(DraftSpec, frozen=True):
     @classmethod
     def read(cls, flags: DraftFlags, folder: Path, target: ModelSpec, context_length: int) -> Self:
         draft = read_model_spec(folder)
+        with reading(folder / "config.json") as path:
+            # EAGLE3's authors name their drafts LlamaForCausalLM, so only this key tells.
+            if "draft_vocab_size" in json.loads(path.read_bytes()):
+                raise ValueError("an EAGLE3 draft needs --speculative-algorithm EAGLE3")
         if draft.has_slot_state:
             raise StartupError(
                 f"{PATH_FLAG} has convolutions or other per-request state, which a draft cannot"

@@ -93,6 +93,7 @@ def test_the_target_as_the_draft_path_is_the_same_as_none():
         ({"architectures": ["Qwen3Eagle3Model"]}, {}, "Qwen3Eagle3Model.* not a supported EAGLE3"),
         ({}, {"speculative_draft_model_path": LLAMA}, "no draft_vocab_size is not an EAGLE3"),
         ({}, {"speculative_algorithm": "EAGLE"}, "EAGLE-1 and EAGLE-2 drafts are not supported"),
+        ({}, {"speculative_algorithm": "STANDALONE"}, "needs --speculative-algorithm EAGLE3"),
         ({"hidden_size": 2048}, {}, "hidden_size is 2048, but the target's is 4096"),
         ({"target_hidden_size": 5120}, {}, "target_hidden_size is 5120"),
         ({"vocab_size": 151936}, {}, "vocab_size is 151936, but the target's is 128256"),
