@@ -232,6 +232,14 @@ def test_a_trainer_that_is_lost_in_mid_update_leaves_no_mixture(server, versions
     check_lost_trainer(server, versions, tmp_path, fate, "gloo")
 
 
+def test_a_trainer_that_is_lost_before_it_sends_leaves_the_old_weights(server, versions):
+    body = {"names": [NORM], "dtypes": ["float32"], "shapes": [[64]], "group_name": "trainer"}
+    with Trainer(server.url, key="admin") as trainer:
+        trainer.process.kill()
+        assert "has left the group" in refusal(server, "/update_weights_from_distributed", body)
+    assert_serves(server, versions[0], "old")
+
+
 @GPU
 def test_a_server_outlives_its_nccl_trainer(versions, tmp_path):
     flags = f"{FLAGS} --device cuda --weight-update-timeout {TIMEOUT}"
@@ -245,10 +253,11 @@ def check_lost_trainer(server, versions, tmp_path, fate, backend):
     server.call("/pause_generation", {})
     server.call("/update_weights_from_disk", from_disk(old))  # A whole update excuses no later one.
     with Trainer(server.url, backend, "admin") as trainer, ThreadPoolExecutor(1) as pool:
-        if fate == "killed between calls":
+        # NCCL buffers broadcasts, so only an answered call shows that the server has written any.
+        if fate == "killed between calls" or backend == "nccl":
             save_file(dict([*tensors.items()][:5]), tmp_path / "bucket")
             assert trainer.send(tmp_path / "bucket")["success"]
-        else:
+        if fate != "killed between calls":
             body = {"names": [*tensors], "shapes": [one.shape for one in tensors.values()]}
             body |= {"dtypes": ["float32"] * len(tensors), "group_name": "trainer"}
             answer = pool.submit(refusal, server, "/update_weights_from_distributed", body)
