@@ -19,7 +19,8 @@ PROFILED_REPLAYS = 10
 # A kernel belongs to the first part whose pattern is in its name, and otherwise to "other". One
 # kernel may multiply for experts and for dense layers, so a name cannot tell those apart.
 PART_PATTERNS = {
-    "attention": r"attend|attention|mla|merge|plan_s(plit|hare)s|score_blocks|choose_keys|compress",
+    "attention": r"attend|attention|mla|merge|plan_s(plit|hare)s|compress"
+    r"|score_blocks|choose_keys|(bound|list|take)_choice$",
     "gemms": r"gemm|gemv|nvjet|cutlass|cublas|dot_products|per_head|sum_partials",
 }
 

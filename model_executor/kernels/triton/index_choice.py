@@ -6,56 +6,30 @@ writes those out in order. Each probe counts a block of scores that it holds in 
 A longer row is first cut to a shortlist. The k-th largest of the maxima of a block's lanes is at
 most the row's k-th largest, and with four lanes for each choice, few other scores reach it. If too
 many do, as when most are equal, every probe reads the whole row.
+
+Too few tokens to fill the GPU go to `index_choice_split`, which gives the same result.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_executor.kernels.gpu import current_gpu
 from model_executor.kernels.triton.blocks import block_for
+from model_executor.kernels.triton.index_choice_split import choose_in_parts
+from model_executor.kernels.triton.index_levels import (
+    ABSENT,
+    INFINITY,
+    bisect,
+    load_block,
+    load_levels,
+    store_slots,
+    take_keys,
+)
 from model_executor.kernels.triton.launching import await_inputs, launch_options
 
 LANES_PER_CHOICE, LANES_PER_WARP, MOST_WARPS = 4, 512, 16
-# A level is an int32 that is ordered as its score is. A NaN counts as an infinity.
-INFINITY = tl.constexpr(0x7F800000)
-ABSENT = tl.constexpr(-INFINITY.value - 1)
-
-
-@triton.jit
-def _load_levels(row_ptr, positions, present):
-    bits = tl.load(row_ptr + positions, present, 0.0).to(tl.int32, bitcast=True)
-    magnitudes = tl.minimum(bits & 0x7FFFFFFF, INFINITY)
-    return tl.where(present, tl.where(bits < 0, -magnitudes, magnitudes), ABSENT)
-
-
-@triton.jit
-def _load_block(row_ptr, start, length, BLOCK: tl.constexpr):
-    """A block's levels and positions. The load is masked by whole vectors, to stay vectorised."""
-    positions = start + tl.arange(0, BLOCK)
-    levels = _load_levels(row_ptr, positions, positions < tl.cdiv(length, 4) * 4)
-    return tl.where(positions < length, levels, ABSENT), positions
-
-
-@triton.jit
-def _bisect(levels, row_ptr, length, low, high, TOP_K: tl.constexpr, ENOUGH: tl.constexpr):
-    """Narrow [low, high) around the k-th largest of `levels` and of the row's later blocks.
-
-    At least k levels always reach `low`, and fewer reach `high`. It stops once at most ENOUGH reach
-    `low`, or the range holds one level. It also returns how many reach `high`.
-    """
-    BLOCK: tl.constexpr = levels.shape[0]
-    from_low, from_high = ENOUGH + 1, 0
-    while (from_low > ENOUGH) & (low + 1 < high):
-        middle = (low & high) + ((low ^ high) >> 1)  # Their mean, with no overflow.
-        reached = (levels >= middle).to(tl.int32)
-        for start in range(BLOCK, length, BLOCK):
-            reached += (_load_block(row_ptr, start, length, BLOCK)[0] >= middle).to(tl.int32)
-        count = tl.sum(reached)
-        if count >= TOP_K:
-            low, from_low = middle, count
-        else:
-            high, from_high = middle, count
-    return low, high, from_high
+FEWEST_PARTS = 4  # With fewer multiprocessors for each token, splitting gains nothing.
 
 
 @triton.jit
@@ -63,40 +37,18 @@ def _shortlist(row_ptr, length, list_ptr, TOP_K: tl.constexpr, BLOCK: tl.constex
     """List the positions that may be chosen, if they fit. Returns their count and level range."""
     maxima = tl.full([BLOCK], ABSENT, tl.int32)
     for start in tl.range(0, length, BLOCK, loop_unroll_factor=2):
-        maxima = tl.maximum(maxima, _load_block(row_ptr, start, length, BLOCK)[0])
+        maxima = tl.maximum(maxima, load_block(row_ptr, start, length, BLOCK)[0])
     high = tl.max(maxima) + 1
-    low = _bisect(maxima, row_ptr, 0, tl.cast(-INFINITY, tl.int32), high, TOP_K, TOP_K * 3 // 2)[0]
+    low = bisect(maxima, row_ptr, 0, tl.cast(-INFINITY, tl.int32), high, TOP_K, TOP_K * 3 // 2)[0]
     count = 0
     for start in range(0, length, BLOCK):
-        levels, positions = _load_block(row_ptr, start, length, BLOCK)
+        levels, positions = load_block(row_ptr, start, length, BLOCK)
         listed = (levels >= low).to(tl.int32)
         places = count + tl.cumsum(listed, 0) - 1
         tl.store(list_ptr + places, positions, (listed > 0) & (places < BLOCK))
         count += tl.sum(listed)
     tl.debug_barrier()  # Other threads read the list.
     return count, low, high
-
-
-@triton.jit
-def _store_slots(targets, pages_ptr, positions, present, PAGE: tl.constexpr):
-    pages = tl.load(pages_ptr + positions // PAGE, present, 0)
-    tl.store(targets, pages * PAGE + positions % PAGE, present)
-
-
-@triton.jit
-def _take(levels, positions, low, high, ties_left, out_ptr, pages_ptr, PAGE: tl.constexpr):
-    """Write the keys from `high` up, and the first `ties_left` of those in [low, high).
-
-    Returns the ties that are then left, and where the next key goes.
-    """
-    is_sure, is_tie = levels >= high, (levels >= low) & (levels < high)
-    flags = is_sure.to(tl.int32) + (is_tie.to(tl.int32) << 16)  # One scan counts both kinds.
-    counts, totals = tl.cumsum(flags, 0), tl.sum(flags)
-    places = (counts & 0xFFFF) + tl.minimum(counts >> 16, ties_left) - 1
-    is_taken = is_sure | (is_tie & (counts >> 16 <= ties_left))
-    _store_slots(out_ptr + places, pages_ptr, positions, is_taken, PAGE)
-    ties = tl.minimum(totals >> 16, ties_left)
-    return ties_left - ties, out_ptr + (totals & 0xFFFF) + ties
 
 
 @triton.jit(
@@ -116,7 +68,7 @@ def _choose_keys(
     out_ptr += token * TOP_K
     lanes = tl.arange(0, BLOCK)
     if length <= TOP_K:
-        _store_slots(out_ptr + lanes, pages_ptr, lanes, lanes < length, PAGE)
+        store_slots(out_ptr + lanes, pages_ptr, lanes, lanes < length, PAGE)
         return
 
     listed, low, high = BLOCK + 1, tl.cast(-INFINITY, tl.int32), tl.cast(INFINITY + 1, tl.int32)
@@ -124,15 +76,17 @@ def _choose_keys(
         listed, low, high = _shortlist(row_ptr, length, list_ptr, TOP_K, BLOCK)
     if listed <= BLOCK:
         positions = tl.load(list_ptr + lanes, lanes < listed, 0)
-        levels = _load_levels(row_ptr, positions, lanes < listed)
+        levels = load_levels(row_ptr, positions, lanes < listed)
         length = 0  # No later block is needed.
     else:
-        levels, positions = _load_block(row_ptr, 0, length, BLOCK)
-    low, high, sure = _bisect(levels, row_ptr, length, low, high, TOP_K, TOP_K)
-    ties_left, out_ptr = _take(levels, positions, low, high, TOP_K - sure, out_ptr, pages_ptr, PAGE)
+        levels, positions = load_block(row_ptr, 0, length, BLOCK)
+    low, high, sure = bisect(levels, row_ptr, length, low, high, TOP_K, TOP_K)
+    ties_left, out_ptr = take_keys(
+        levels, positions, low, high, TOP_K - sure, out_ptr, pages_ptr, PAGE
+    )
     for start in range(BLOCK, length, BLOCK):
-        levels, positions = _load_block(row_ptr, start, length, BLOCK)
-        ties_left, out_ptr = _take(
+        levels, positions = load_block(row_ptr, start, length, BLOCK)
+        ties_left, out_ptr = take_keys(
             levels, positions, low, high, ties_left, out_ptr, pages_ptr, PAGE
         )
 
@@ -149,6 +103,9 @@ def choose_keys(
     count, top_k = out.shape
     block = LANES_PER_CHOICE * block_for(top_k)
     assert scores.shape[1] % 4 == 0 and scores.is_contiguous()
+    if scores.shape[1] > block and FEWEST_PARTS * count <= current_gpu().wave:
+        choose_in_parts(scores, request_indices, positions, page_table, page_size, out)
+        return
     _choose_keys[(count,)](
         scores_ptr=scores, request_indices_ptr=request_indices, positions_ptr=positions,
         table_ptr=page_table, lists_ptr=out.new_empty(count, block), out_ptr=out,

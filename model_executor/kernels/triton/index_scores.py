@@ -19,7 +19,9 @@ from model_executor.kernels.triton.split_plan import ITEM_FIELDS, KEY_UNIT, plan
 # With this many columns of 16 bits, L2 delivers keys as fast as the tensor cores use them. Two
 # such programs fit an H100's multiprocessor, so one's sums overlap the other's product.
 WIDEST_PRODUCT = 256
-PROGRAMS_PER_MULTIPROCESSOR = 4
+# Programs for each multiprocessor, in whole waves, which keep the memory busy to the end. It holds
+# three that score one token, or two that score several.
+SINGLE_TOKEN_PROGRAMS, WIDER_PROGRAMS = 3, 2 * 2
 
 
 @triton.jit(do_not_specialize=["tile_count", "table_stride", "out_stride"])
@@ -65,7 +67,8 @@ def _score_blocks(
 def plan_index_scores(tiles: QueryTiles, top_k: int, uniform: bool = False) -> Score:
     """If `uniform`, each token is scored alone, so its result does not depend on its tile."""
     gpu, tile_count = current_gpu(), len(tiles.starts) - 1
-    plan = plan_splits(tiles, None, PROGRAMS_PER_MULTIPROCESSOR * gpu.wave)
+    programs = gpu.wave * (SINGLE_TOKEN_PROGRAMS if tiles.width == 1 else WIDER_PROGRAMS)
+    plan = plan_splits(tiles, None, programs)
 
     def score(query: IndexQuery, cache: LayerCache, out: Tensor) -> None:
         _, heads, dim = query.heads.shape

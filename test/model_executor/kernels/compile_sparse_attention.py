@@ -29,7 +29,7 @@ def run_step(tokens, keys):
 
 if __name__ == "__main__":
     with launches() as wanted:
-        for step in ((1, 2064), (16, 8192), (67, 163_840)):
+        for step in ((1, 2064), (16, 8192), (67, 163_840), (1, 8208), (16, 163_840)):
             run_step(*step)
     for specialization, function in wanted.items():
         if not function.__name__.startswith(("_plan", "_merge")):

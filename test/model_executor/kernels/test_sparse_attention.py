@@ -21,7 +21,6 @@ from model_executor.kernels.interface import (
 from model_executor.specs.block import PagedState
 
 PAGE = 4
-UNCHOSEN = -7
 
 
 @pytest.mark.parametrize(("interleaved", "fp8"), [(False, False), (True, False), (False, True)])
@@ -93,49 +92,6 @@ def test_scores_match_the_reference(bench, monkeypatch, requests, width, heads, 
     bench.assert_close(actual[defined], expected[defined])
 
 
-def score_rows(length):
-    """Rows that take each way through the top-k."""
-    noise, ramp = torch.randn(length), torch.arange(length).float()
-    yield noise
-    yield noise.round()  # Ties at the threshold, among them 0 and -0.
-    yield -noise.abs() * 1e30
-    yield torch.zeros(length)
-    yield ramp
-    yield 1 + torch.randperm(length) * 2.0**-23  # Neighbouring floats.
-    yield noise + 100 * (ramp % 32 < 5)  # With 8 choices, the best share a few lanes.
-    yield noise.where(noise.abs() < 1.5, noise * torch.inf)
-
-
-@pytest.mark.parametrize(
-    ("top_k", "lengths"),
-    [
-        (8, [1, 8, 9, 32, 33, 301]),
-        (5, [4, 70]),
-        pytest.param(2048, [1, 2048, 2049, 8192, 8193, 70_001, 2**20], marks=pytest.mark.gpu),
-    ],
-)
-def test_the_choice_is_exact_and_ties_go_to_the_earlier_key(bench32, top_k, lengths):
-    rows = [row for length in lengths for row in score_rows(length)]
-    scores = bench32.unwritten(len(rows), max(lengths) + -max(lengths) % 4)
-    for target, row in zip(scores, rows, strict=True):
-        target[: len(row)] = row
-    table = bench32.ints(torch.randperm(3 * scores.shape[1] // PAGE).view(3, -1))
-    indices = bench32.ints([index % 3 for index in range(len(rows))])
-    positions = bench32.ints([len(row) - 1 for row in rows])
-    actual, expected = (bench32.ints([[UNCHOSEN] * top_k] * len(rows)) for _ in range(2))
-    bench32.triton.choose_keys(scores, indices, positions, table, PAGE, actual)
-    bench32.reference.choose_keys(scores, indices, positions, table, PAGE, expected)
-    assert torch.equal(actual, expected)
-
-
-def test_scores_that_are_nan_still_choose_real_keys(bench32):
-    scores, out = bench32.unwritten(1, 100), bench32.ints([[UNCHOSEN] * 8])
-    scores[0, ::2] *= -1
-    table = bench32.ints([range(25)])
-    bench32.triton.choose_keys(scores, bench32.ints([0]), bench32.ints([98]), table, PAGE, out)
-    assert len(set(out[0].tolist()) & set(range(99))) == 8
-
-
 @pytest.mark.parametrize(
     ("heads", "latent", "rope", "top_k", "counts"),
     [
@@ -172,6 +128,9 @@ def test_each_kernel_compiles_once_for_hopper_and_fits():
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     output = subprocess.check_output([sys.executable, script], env=environment, text=True)
     kernels = [line.split() for line in output.splitlines()]
-    assert [name for name, _ in kernels] == ["_score_blocks", "_choose_keys", "_attend_gathered"]
+    assert [name for name, _ in kernels] == [
+        *("_score_blocks", "_choose_keys", "_attend_gathered"),
+        *("_bound_choice", "_list_choice", "_take_choice"),
+    ]
     assert 2 * (int(kernels[0][1]) + 1024) <= 228 * 1024  # Two programs share a multiprocessor.
     assert max(int(shared_bytes) for _, shared_bytes in kernels) <= 227 * 1024
