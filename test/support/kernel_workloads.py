@@ -97,6 +97,10 @@ def mla_fp8_heads(kernels, dtype=BF16):
     head, latent = empty(64, 128, 128, dtype=dtype), empty(64, 128, 512, dtype=dtype)
     kernels.fp8_per_head(head, Fp8Heads(matrix, range(128), True), latent)
     kernels.fp8_per_head(latent, Fp8Heads(matrix, range(128, 256), False), head)
+    by_group = Fp8Heads(fp8_matrix(8 * 1024, 4096), range(1024), False)  # DeepSeek-V4's.
+    for tokens in (64, 256):
+        attended, low = (empty(tokens, 8, width, dtype=dtype) for width in (4096, 1024))
+        kernels.fp8_per_head(attended, by_group, low)
 
 
 def mlp(kernels, rows, fp8=False, dtype=BF16):

@@ -27,6 +27,9 @@ from model_executor.kernels.triton.softmax import (
 from model_executor.specs.block import PagedState
 
 MOST_SPLITS = 16
+# A small batch leaves the GPU idle, so each program takes fewer heads, though keys are then read
+# more often. A batch is small if the GPU has room for this many programs a token.
+SPARE_PROGRAMS = 4
 
 
 @triton.jit
@@ -141,6 +144,8 @@ def attend_compressed(
     launch = choose_launch(current_gpu(), layout, head_count, tokens)
     if not current_gpu().has_full_shared_memory:
         launch = launch._replace(keys=min(launch.keys, 32))
+    if not uniform and SPARE_PROGRAMS * tokens <= launch.programs:
+        launch = launch._replace(rows=min(launch.rows, 32))
     grid = tokens, ceil_div(head_count, launch.rows)
     most_blocks = ceil_div(heads.window + pages * page, launch.keys)
     most_splits = 1 if uniform else min(most_blocks, MOST_SPLITS)

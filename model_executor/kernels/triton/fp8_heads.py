@@ -4,16 +4,27 @@ The FP8 units need the summed dimension to be contiguous. The key GEMM sums over
 rows, so these GEMMs run in the model's dtype.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from distributed.topology import ceil_div
 from model_executor.kernels.fp8_matrix import Fp8Heads
+from model_executor.kernels.gpu import current_gpu
 from model_executor.kernels.triton.fp8_rows import GROUP
 from model_executor.kernels.triton.launching import await_inputs, launch_options
 
-BLOCK_TOKENS, BLOCK_OUT = 64, 64
+# From this many inputs, as in DeepSeek-V4's grouped output projection, the tile follows the tokens.
+LONG_INPUTS = 2048
+
+
+class Tile(NamedTuple):
+    tokens: int = 64
+    outputs: int = 64
+    warps: int = 4
+    stages: int = 3
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -59,18 +70,30 @@ def _per_head(
     tl.store(targets, result, (tokens < token_count) & (outputs < OUTPUTS))
 
 
-def fp8_per_head(x: Tensor, weights: Fp8Heads, out: Tensor) -> None:
-    """Multiply `x`, [tokens, heads, inputs], by head into `out`, [tokens, heads, outputs]."""
+def _tile_for(tokens: int, inputs: int) -> Tile:
+    if inputs < LONG_INPUTS or not current_gpu().has_full_shared_memory:
+        return Tile()
+    if tokens <= 64:  # So few programs need more loads in flight to keep the memory busy.
+        return Tile(stages=5)
+    return Tile() if tokens < 256 else Tile(tokens=128, outputs=128, warps=8)
+
+
+def fp8_per_head(x: Tensor, weights: Fp8Heads, out: Tensor, uniform: bool = False) -> None:
+    """Multiply `x`, [tokens, heads, inputs], by head into `out`, [tokens, heads, outputs].
+
+    If `uniform`, the tile is the same for any batch.
+    """
     tokens, heads, inputs = x.shape
     outputs = out.shape[-1]
     matrix, rows, rows_are_inputs = weights
     head_rows = matrix.shape[0] // heads
-    _per_head[(ceil_div(tokens, BLOCK_TOKENS), ceil_div(outputs, BLOCK_OUT), heads)](
+    tile = Tile() if uniform else _tile_for(tokens, inputs)
+    _per_head[(ceil_div(tokens, tile.tokens), ceil_div(outputs, tile.outputs), heads)](
         x_ptr=x, matrix_ptr=matrix.values, scales_ptr=matrix.scales, out_ptr=out,
         token_count=tokens,
         X_TOKEN=x.stride(0), X_HEAD=x.stride(1), INPUTS=inputs, OUTPUTS=outputs, HEADS=heads,
         HEAD_ROWS=head_rows, FIRST_ROW=rows.start, ROWS_ARE_INPUTS=rows_are_inputs,
         ALIGNED=head_rows % GROUP.value == 0 and rows.start % GROUP.value == 0,
-        BLOCK_TOKENS=BLOCK_TOKENS, BLOCK_OUT=BLOCK_OUT, BLOCK_IN=256 // x.element_size(),
-        **launch_options(overlap=True),
+        BLOCK_TOKENS=tile.tokens, BLOCK_OUT=tile.outputs, BLOCK_IN=256 // x.element_size(),
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(overlap=True),
     )  # fmt: skip

@@ -15,8 +15,8 @@ from model_executor.kernels.compressed import StreamGate
 from model_executor.kernels.triton.blocks import block_for
 from model_executor.kernels.triton.launching import await_inputs, launch_options
 
-BLOCK_ROWS, PART_COLUMNS = 32, 128
-SPREADING_WARPS, SPREADING_STAGES, COLLAPSING_WARPS = 8, 3, 8
+BLOCK_ROWS, PART_COLUMNS = 32, 64
+SPREADING_WARPS, SPREADING_STAGES, COLLAPSING_WARPS = 4, 3, 8
 
 
 @triton.jit

@@ -90,6 +90,15 @@ def test_scales_by_row_match_the_reference(bench, rows, hidden, width):
     assert_within(actual, expected, GATED_MLP)
 
 
+@pytest.mark.parametrize("tokens", [3, 70, 260])
+def test_a_long_product_by_group_matches_the_reference_in_each_tile(bench, tokens):
+    heads = Fp8Heads(weight(bench, 2 * 128, 2048), range(128), rows_are_inputs=False)
+    x, (actual, expected) = bench.random(tokens, 2, 2048), bench.unwritten(2, tokens, 2, 128)
+    bench.triton.fp8_per_head(x, heads, actual)
+    bench.reference.fp8_per_head(x, heads, expected)
+    bench.assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(("nope", "value", "latent"), [(128, 128, 512), (72, 40, 144)])
 def test_the_absorbed_gemms_match_the_reference(bench, nope, value, latent):
     matrix, rows = weight(bench, 3 * (nope + value), latent), range(nope + value)
